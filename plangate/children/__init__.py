@@ -1,0 +1,1 @@
+"""Specialists that run in the background, and the plans that order them."""

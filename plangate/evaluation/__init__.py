@@ -1,0 +1,1 @@
+"""Runs a file of cases against a team and scores it."""

@@ -1,0 +1,1 @@
+"""Search over a team's documents."""

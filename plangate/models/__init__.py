@@ -1,0 +1,1 @@
+"""Model endpoints, and every way in which providers differ."""

@@ -1,0 +1,1 @@
+"""What runs did: the recorder's interface, and its store."""

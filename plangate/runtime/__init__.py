@@ -1,0 +1,1 @@
+"""What the nodes stand on: an agent's scope, and the decorators around its calls."""

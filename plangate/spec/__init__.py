@@ -1,0 +1,1 @@
+"""What users write: teams, plans and settings."""

@@ -1,0 +1,1 @@
+"""The workflow format: one model, read from every spelling."""

@@ -1,0 +1,1 @@
+"""The checks that a reply must pass: file gates, users' validators and the critic."""

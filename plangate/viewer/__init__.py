@@ -1,0 +1,1 @@
+"""The page that shows why a run did what it did."""

@@ -1,0 +1,1 @@
+"""Workflow steps as data for the agent loop, and the run folder that they fill."""

@@ -1,0 +1,1 @@
+"""The folders that an agent may touch, and the commands that it runs there."""
