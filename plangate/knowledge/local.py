@@ -1,0 +1,67 @@
+"""Embeddings from a small ONNX model on this machine."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+from plangate.knowledge.base import Embedder
+from plangate.spec.errors import InputError
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+WEIGHTS = ("onnx/model.onnx", "model.onnx")
+POOLING = "1_Pooling/config.json"
+MAX_TOKENS = 256
+_loading = threading.Lock()
+
+
+def local_embedder(model: str | None = None) -> Embedder:
+    """`model` is a Hugging Face repository or a folder, with `tokenizer.json` and `onnx/model.onnx` or `model.onnx`."""
+    name = model or DEFAULT_MODEL
+
+    def embed_one(text: str) -> list[float]:
+        with _loading:
+            run = _load(name)
+        return run(text)
+
+    async def embed(texts: list[str]) -> list[list[float]]:
+        # On a CPU a batch is no faster, since it is padded; and this way a cancel waits for one text at most.
+        return [await asyncio.to_thread(embed_one, text) for text in texts]
+
+    return Embedder(f"local:{name}", embed)
+
+
+@lru_cache(maxsize=2)
+def _load(name: str) -> Callable[[str], list[float]]:
+    try:
+        import numpy as np
+        import onnxruntime
+        from huggingface_hub import snapshot_download
+        from tokenizers import Tokenizer
+    except ImportError as error:
+        raise InputError(
+            f"Local embeddings need {error.name}. Install plangate's `embeddings` extra: pip install '.[embeddings]'"
+        ) from error
+    try:
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            folder = Path(snapshot_download(name, allow_patterns=["tokenizer.json", POOLING, *WEIGHTS]))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        weights = next((folder / each for each in WEIGHTS if (folder / each).exists()), folder / WEIGHTS[0])
+        session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
+        by_first = (folder / POOLING).exists() and json.loads((folder / POOLING).read_bytes())["pooling_mode_cls_token"]
+    except Exception as error:  # these libraries share no narrower base
+        raise InputError(f"The embedding model {name} can't be loaded: {error}") from error
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+
+    def run(text: str) -> list[float]:
+        tokens = tokenizer.encode(text)
+        given = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
+        states = session.run(None, {i.name: np.array([given[i.name]], np.int64) for i in session.get_inputs()})[0]
+        states = np.atleast_2d(states[0])
+        return list(map(float, states[0] if by_first else states.mean(axis=0)))
+
+    return run
