@@ -112,8 +112,8 @@ def _chunks(request: Request, reply: Reply) -> Iterator[ChatGenerationChunk]:
             for each in delta.pop("tool_calls", [])
         ]
         text = delta.pop("content", "")
-        yield ChatGenerationChunk(message=AIMessageChunk(text, tool_call_chunks=calls, additional_kwargs=delta))
-    yield ChatGenerationChunk(message=AIMessageChunk("", chunk_position="last", **_ending(request, reply)))
+        yield ChatGenerationChunk(message=AIMessageChunk(content=text, tool_call_chunks=calls, additional_kwargs=delta))
+    yield ChatGenerationChunk(message=AIMessageChunk(content="", chunk_position="last", **_ending(request, reply)))
 
 
 def _ending(request: Request, reply: Reply) -> Json:

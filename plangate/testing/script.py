@@ -42,13 +42,14 @@ class Player:
                 return step
             return replace(step, partial=_with_ids(as_reply(step.partial), number, request))
         except Exception as cause:
-            error = ScriptError(
-                f"Request {number}, from {request.agent or 'an unnamed agent'}: {cause!r}. "
-                f"Its last message: {request.last[:500]!r}"
-            )
-            # Kept, because the code under test may well swallow what is raised here.
-            self.errors.append(error)
-            raise error from cause
+            raise self.failure(f"Request {number}", request, cause) from cause
+
+    def failure(self, what: str, request: Request, cause: Exception) -> ScriptError:
+        agent = request.agent or "an unnamed agent"
+        error = ScriptError(f"{what}, from {agent}: {cause!r}. Its last message: {request.last[:500]!r}")
+        error.__cause__ = cause
+        self.errors.append(error)  # kept, because the code under test may well swallow it
+        return error
 
     def _next(self, request: Request) -> Step:
         part = self._parts.get(request.agent, self._parts.get(ANYONE))

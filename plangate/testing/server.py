@@ -60,8 +60,8 @@ class ScriptedServer(Provider):
         """Settings that point at this server, and that no `.env` file changes."""
         from plangate.spec.settings import Settings
 
-        ours: dict[str, Any] = {"base_url": self.url, "model": "scripted", "_env_file": None}
-        return Settings(**ours | ({"api_key": self.api_key} if self.api_key else {}) | overrides)
+        ours: dict[str, Any] = {"base_url": self.url, "model": "scripted", "api_key": self.api_key, "_env_file": None}
+        return Settings(**ours | overrides)
 
     def assert_done(self) -> None:
         """Raise `ScriptError` if a request had no step, a step raised, or steps are left."""
@@ -110,7 +110,12 @@ class ScriptedServer(Provider):
         return answer
 
     async def _send(self, request: Request, client: Connection, reply: Reply, fault: Fault | None) -> None:
-        await reply.hold()
+        try:
+            await reply.hold()
+        except Exception as cause:
+            error = self._player.failure("A held request", request, cause)
+            client.respond(400, wire.error(Fault(400, str(error))))
+            return
         # Deadlines count from one instant, so that the overshoot of many short sleeps doesn't add up.
         first = time.monotonic() + self.first_token
 

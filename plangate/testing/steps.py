@@ -84,7 +84,7 @@ def verdict(approved: bool = True, feedback: str = "", failure_kind: str | None 
     return call("submit_verdict", approved=approved, feedback=feedback, **kind)
 
 
-def as_reply(step: object) -> Reply:
+def as_reply(step: Any) -> Reply:
     match step:
         case Reply():
             return step
