@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
 import threading
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
+
+from anyio import to_thread
 
 from plangate.knowledge.base import Embedder
 from plangate.spec.errors import InputError
@@ -21,25 +24,26 @@ def local_embedder(model: str | None = None) -> Embedder:
     """`model` is a Hugging Face repository or a folder, with `tokenizer.json` and `onnx/model.onnx` or `model.onnx`."""
     name = model or DEFAULT_MODEL
 
-    def embed_one(text: str) -> list[float]:
+    def load() -> Callable[[str], list[float]]:
         with _loading:
-            run = _load(name)
-        return run(text)
+            return _load(name)
 
     async def embed(texts: list[str]) -> list[list[float]]:
-        # On a CPU a batch is no faster, since it is padded; and this way a cancel waits for one text at most.
-        return [await asyncio.to_thread(embed_one, text) for text in texts]
+        run = await to_thread.run_sync(load, abandon_on_cancel=True)
+        # One at a time needs no padding, and a cancel waits for one text at most.
+        return [await asyncio.to_thread(run, text) for text in texts]
 
     return Embedder(f"local:{name}", embed)
 
 
 @lru_cache(maxsize=2)
 def _load(name: str) -> Callable[[str], list[float]]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime would report its use to its maker
     try:
         import numpy as np
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
         from huggingface_hub import snapshot_download
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, Truncation
     except ImportError as error:
         raise InputError(
             f"Local embeddings need {error.name}. Install plangate's `embeddings` extra: pip install '.[embeddings]'"
@@ -48,20 +52,20 @@ def _load(name: str) -> Callable[[str], list[float]]:
         folder = Path(name).expanduser()
         if not folder.is_dir():
             folder = Path(snapshot_download(name, allow_patterns=["tokenizer.json", POOLING, *WEIGHTS]))
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         weights = next((folder / each for each in WEIGHTS if (folder / each).exists()), folder / WEIGHTS[0])
-        session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
-        by_first = (folder / POOLING).exists() and json.loads((folder / POOLING).read_bytes())["pooling_mode_cls_token"]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
+        session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        pooling = json.loads((folder / POOLING).read_bytes()) if (folder / POOLING).exists() else {}
     except Exception as error:  # these libraries share no narrower base
         raise InputError(f"The embedding model {name} can't be loaded: {error}") from error
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
 
     def run(text: str) -> list[float]:
-        tokens = tokenizer.encode(text)
+        tokens = tokenizer.encode(text, padding=None, truncation=Truncation(MAX_TOKENS))
         given = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
         states = session.run(None, {i.name: np.array([given[i.name]], np.int64) for i in session.get_inputs()})[0]
         states = np.atleast_2d(states[0])
-        return list(map(float, states[0] if by_first else states.mean(axis=0)))
+        return list(map(float, states[0] if pooling.get("pooling_mode_cls_token") else states.mean(axis=0)))
 
     return run
