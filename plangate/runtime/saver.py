@@ -1,0 +1,52 @@
+"""Any checkpointer, as the loop needs it: async, and with errors that a person can act on."""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+
+from plangate.spec.errors import StorageError
+
+
+class Saver(BaseCheckpointSaver[Any]):
+    def __init__(self, inner: BaseCheckpointSaver[Any]) -> None:
+        super().__init__(serde=inner.serde)
+        self.inner, self.sync_only = inner, False
+
+    async def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
+        try:
+            if not self.sync_only:
+                try:
+                    return await getattr(self.inner, f"a{name}")(*args, **keywords)
+                except NotImplementedError:
+                    self.sync_only = True
+            return await asyncio.to_thread(getattr(self.inner, name), *args, **keywords)
+        except (sqlite3.Error, OSError) as error:
+            raise StorageError(
+                f"The checkpoints can't be used: {error}. Check the disk and the permissions, then resume."
+            ) from error
+
+    async def aget_tuple(self, config: Any) -> Any:
+        return await self._call("get_tuple", config)
+
+    async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        return await self._call("put", config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        await self._call("put_writes", config, writes, task_id, task_path)
+
+    async def aget_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
+        return await self._call("get_delta_channel_history", config=config, channels=channels)
+
+    async def alist(self, config: Any, **keywords: Any) -> AsyncIterator[CheckpointTuple]:
+        if self.sync_only:
+            found = await asyncio.to_thread(lambda: list(self.inner.list(config, **keywords)))
+        else:  # all at once, since a saver holds its lock while it lists
+            found = [each async for each in self.inner.alist(config, **keywords)]
+        for each in found:
+            yield each
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return self.inner.get_next_version(current, channel)

@@ -1,0 +1,129 @@
+"""The decorators that make a write safe: it is approved, follows a snapshot, and never runs twice unasked."""
+
+import uuid
+from typing import Any
+
+from langgraph.config import get_config
+from langgraph.errors import GraphInterrupt
+from langgraph.runtime import get_runtime
+from langgraph.types import interrupt
+
+from plangate.prompts import prompt
+from plangate.runtime import threads
+from plangate.runtime.calls import Proceed, ToolCall
+from plangate.runtime.messages import exchanges, mark_of
+from plangate.runtime.pregel import location, namespace
+from plangate.runtime.scope import Scope
+from plangate.spec.errors import ToolError
+
+# Notes are pending writes on the current checkpoint, under task ids that LangGraph doesn't know and so ignores.
+JOURNAL = "plangate_write"
+DECISIONS = ["approve", "edit", "reject"]
+
+
+async def never_twice(call: ToolCall, proceed: Proceed) -> Any:
+    """Notes alternate between a start and a pause for a person, so an odd number means that it was cut off."""
+    if (saver := call.scope.session.saver) and call.scope.session.resumed:
+        saved = await saver.aget_tuple(_here())
+        notes = sum(channel == JOURNAL and value == call.id for _, channel, value in saved.pending_writes or ())
+        call.scope.memo["notes", call.id] = notes
+        if notes % 2:
+            call.mark = "write"
+            raise ToolError(prompt("unknown_outcome"))
+    return await proceed(call)
+
+
+async def journalled(call: ToolCall, proceed: Proceed) -> Any:
+    await _note(call)
+    call.mark = "write"
+    try:
+        return await proceed(call)
+    except GraphInterrupt:
+        await _note(call)
+        raise
+
+
+async def _note(call: ToolCall) -> None:
+    if saver := call.scope.session.saver:
+        number = call.scope.memo["notes", call.id] = call.scope.memo.get(("notes", call.id), 0) + 1
+        task_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{call.id}/{number}")
+        await saver.aput_writes(_here(), [(JOURNAL, call.id)], str(task_id))
+
+
+def _here() -> Any:
+    config, info = get_config(), get_runtime().execution_info
+    return location(config, namespace(config), info and info.checkpoint_id)
+
+
+async def approved(call: ToolCall, proceed: Proceed) -> Any:
+    """Ask in the shape of LangChain's human-in-the-loop middleware."""
+    if call.effect != "destructive":
+        return await proceed(call)
+    decision = _earlier_rejection(call) or _ask(call)
+    if decision["type"] == "reject":
+        call.mark = "declined"
+        raise ToolError(prompt("rejected_call", message=decision.get("message") or ""))
+    if decision["type"] == "approve":
+        return await proceed(call)
+    call.args = decision["edited_action"]["args"]
+    return prompt("edited_call", args=call.args, result=await proceed(call))
+
+
+def _earlier_rejection(call: ToolCall) -> dict[str, Any] | None:
+    state = call.scope.state
+    for earlier, result in exchanges(state["messages"][state["turn"]["start"] :]):
+        if mark_of(result) == "declined" and (earlier["name"], earlier["args"]) == (call.name, call.args):
+            return {"type": "reject"}
+    return None
+
+
+def _ask(call: ToolCall) -> dict[str, Any]:
+    description, problem = f"{call.agent} wants to call {call.name}.", ""
+    while True:
+        answer = interrupt(
+            {
+                "action_requests": [{"name": call.name, "args": call.args, "description": description + problem}],
+                "review_configs": [{"action_name": call.name, "allowed_decisions": DECISIONS}],
+            }
+        )
+        try:
+            return _decision(call, answer)
+        except ToolError as error:
+            problem = f" The last answer was not used. {error}"
+
+
+def _decision(call: ToolCall, answer: Any) -> dict[str, Any]:
+    match answer:
+        case {"decisions": [{"type": "approve" | "reject"} as decision]}:
+            return dict(decision)
+        case {"decisions": [{"type": "edit", "edited_action": {"args": dict(args)} as action} as decision]}:
+            if action.get("name", call.name) != call.name:
+                raise ToolError("An edit changes the arguments, not the tool.")
+            call.scope.tools[call.name].check(args)
+            return dict(decision)
+    raise ToolError('Answer with {"decisions": [{"type": "approve"}]}, or with "edit" or "reject".')
+
+
+async def snapshotted(call: ToolCall, proceed: Proceed) -> Any:
+    scope = call.scope
+    if call.name not in ("snapshot", "recover"):  # each takes its own
+        try:
+            await scope.session.once((scope.id, "snapshot"), lambda: _first_snapshot(scope))
+        except Exception as error:
+            raise ToolError(prompt("snapshot_failed", error=error)) from error
+    return await proceed(call)
+
+
+async def _first_snapshot(scope: Scope) -> None:
+    state = scope.state
+    if not any(mark_of(each) == "write" for each in state["messages"][state["turn"]["start"] :]):
+        await take_snapshot(scope, f"before the first write of {scope.role.name} ({scope.id})")
+
+
+async def take_snapshot(scope: Scope, label: str) -> str:
+    """One id for the workspace's snapshot and the app's own."""
+    id = "+".join([str(await threads.call(each.take, label)) for each in await scope.job.snapshotters(scope)])
+    if id:
+        scope.emit("snapshot", id=id, label=label)
+        scope.memo.setdefault("first snapshot", id)
+    return id
