@@ -1,5 +1,6 @@
 """The types that the rest of the product sees."""
 
+import unicodedata
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -35,4 +36,5 @@ class Knowledge(Protocol):
 
 def is_named(source: str, name: str) -> bool:
     """Whether `name` is the source's path or the end of it, since models often cite a bare file name."""
-    return f"/{source}".replace("\\", "/").casefold().endswith(f"/{name}".replace("\\", "/").casefold())
+    whole, end = (unicodedata.normalize("NFC", f"/{path}").replace("\\", "/").casefold() for path in (source, name))
+    return whole.endswith(end)

@@ -129,11 +129,12 @@ class Index:
             top = sorted(scores, key=lambda at: -scores[at])[:limit]
             return [Passage(*db.execute(read, [at]).fetchone()) for at in top]
 
-    def text(self, name: str) -> str | None:
+    def text(self, name: str, folder: str) -> str | None:
         with self._open() as db:
-            sources = [row[0] for row in db.execute("SELECT source FROM files") if is_named(row[0], name)]
+            known = [row[0] for row in db.execute("SELECT source FROM files")]
+            sources = [name] if name in known else [each for each in known if is_named(f"{folder}/{each}", name)]
             parts = []
-            for source in [name] if name in sources else sources:
+            for source in sources:
                 rows = db.execute("SELECT heading, text FROM passages WHERE source = ? ORDER BY id", [source])
                 for heading, group in groupby(rows, lambda row: row[0]):
                     parts += [heading, *(text for _, text in group)]

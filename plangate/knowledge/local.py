@@ -42,7 +42,7 @@ def _load(name: str) -> Callable[[str], list[float]]:
     try:
         import numpy as np
         import onnxruntime  # type: ignore[import-untyped]
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import snapshot_download, try_to_load_from_cache
         from tokenizers import Tokenizer, Truncation
     except ImportError as error:
         raise InputError(
@@ -51,7 +51,10 @@ def _load(name: str) -> Callable[[str], list[float]]:
     try:
         folder = Path(name).expanduser()
         if not folder.is_dir():
-            folder = Path(snapshot_download(name, allow_patterns=["tokenizer.json", POOLING, *WEIGHTS]))
+            # Once the model is here the hub is not asked again, so it can't change under the stored vectors.
+            files = ["tokenizer.json", *WEIGHTS, POOLING]
+            here = [isinstance(try_to_load_from_cache(name, file), str) for file in files]
+            folder = Path(snapshot_download(name, allow_patterns=files, local_files_only=here[0] and any(here[1:3])))
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         weights = next((folder / each for each in WEIGHTS if (folder / each).exists()), folder / WEIGHTS[0])
         options = onnxruntime.SessionOptions()

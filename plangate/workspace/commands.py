@@ -63,11 +63,14 @@ def prepare(guard: Guard, argv: list[str], cwd: Path, env: Mapping[str, str], co
     if confined and not library:
         raise ToolError(REFUSAL.format("the sandbox library is not installed"))
     writable, readable = ([p for p in paths if not guard.hides(p)] for paths in (guard.writable, guard.readable))
-    for path in writable:  # the system can only grant what exists
-        if not path.exists():
-            (path.parent if path.suffix and path != guard.folder else path).mkdir(parents=True, exist_ok=True)
-            if not path.exists():
-                path.touch()
+    inside = [path for path in guard.hidden if confined and any(map(path.is_relative_to, writable))]
+    # The system can grant or close only what exists, and a `.env` that a command made would set up the next run.
+    for path in (path for path in writable + inside if not path.exists()):
+        if path != guard.folder and (path.suffix or path.name == ".env"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        else:
+            path.mkdir(parents=True, exist_ok=True)
     stores = [file for path in readable for file in (path, *path.glob("*.sqlite*"), *path.glob("*.db"))]
     stores = [file for file in stores if guard.allows(file) and is_database(file)]
     readable += [Path(f"{file}{sidecar}") for file in stores for sidecar in ("-wal", "-shm")]
@@ -81,7 +84,7 @@ def prepare(guard: Guard, argv: list[str], cwd: Path, env: Mapping[str, str], co
     return {
         "argv": [str(each) for each in argv],
         "cwd": str(cwd),
-        "env": {name: os.environ[name] for name in INHERITED if name in os.environ} | own | dict(env),
+        "env": _inherited() | own | {str(name): str(value) for name, value in env.items()},
         "private": private,
         "libraries": [str(Path(str(library.origin)).parents[1]), *site.getsitepackages()] if library else [],
         "confined": confined,
@@ -90,6 +93,10 @@ def prepare(guard: Guard, argv: list[str], cwd: Path, env: Mapping[str, str], co
         "hidden": [str(path) for path in guard.hidden if path.exists()],
         "stores": [file.as_uri() for file in stores if confined],
     }
+
+
+def _inherited() -> dict[str, str]:
+    return {name: os.environ[name] for name in INHERITED if name in os.environ}
 
 
 def _system() -> list[Path]:
@@ -135,10 +142,9 @@ class _Watcher(asyncio.SubprocessProtocol):
 
 async def run(job: dict[str, Any], timeout: float) -> Finished:
     launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.py"))]
-    env = {name: os.environ[name] for name in INHERITED if name in os.environ}
     try:
         process, watcher = await asyncio.get_running_loop().subprocess_exec(
-            _Watcher, *launcher, env=env, start_new_session=True
+            _Watcher, *launcher, env=_inherited(), start_new_session=True
         )
     except OSError as error:
         raise ToolError(f"No process could be started: {error.strerror}. Try again later, or report this.") from error
@@ -155,8 +161,11 @@ async def run(job: dict[str, Any], timeout: float) -> Finished:
         finally:
             if watcher.exited.is_set():
                 process.close()
-    if watcher.failure:
-        raise ToolError(REFUSAL.format(watcher.failure.decode(errors="replace").strip().splitlines()[-1]))
+    failure = watcher.failure.decode(errors="replace").strip()
+    if "no sandbox: " in failure:
+        raise ToolError(REFUSAL.format(failure.partition("no sandbox: ")[2]))
+    if "Traceback" in failure:
+        raise ToolError(f"The command could not be run: {failure.splitlines()[-1]}. Report this.")
     ended = timed_out or watcher.size > MAX_OUTPUT_BYTES
     return Finished(None if ended else process.get_returncode(), watcher.output(), timed_out)
 

@@ -17,7 +17,7 @@ def real(path: Path) -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Write a file whole or not at all, making its folder and keeping its mode. Raises OSError."""
+    """Write a file whole or not at all, making its folder and keeping its mode and owner. Raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_in(None, path, [data])
 
@@ -25,12 +25,14 @@ def replace_file(path: Path, data: bytes) -> None:
 def replace_in(folder: int | None, path: Path, chunks: Iterable[bytes], mode: int | None = None) -> None:
     """The atomic write itself. `path` starts at the open `folder`, if there is one."""
     draft = path.with_name(UNFINISHED + os.urandom(8).hex())
-    with suppress(FileNotFoundError):
-        if mode is None and stat.S_ISREG(old := os.stat(path, dir_fd=folder, follow_symlinks=False).st_mode):
-            mode = old & 0o777
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o666, dir_fd=folder)) as file:
-            if mode is not None and os.name == "posix":
+            with suppress(FileNotFoundError, PermissionError):
+                old = os.stat(path, dir_fd=folder, follow_symlinks=False)
+                if stat.S_ISREG(old.st_mode) and os.name == "posix":
+                    os.fchmod(file.fileno(), old.st_mode & 0o777)
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            if mode is not None:
                 os.fchmod(file.fileno(), mode)
             file.writelines(chunks)
             file.flush()

@@ -50,8 +50,6 @@ def read(path: Path, offset: int, limit: int | None) -> str:
 
 def write(path: Path, content: str) -> None:
     with _locked(path, make=True) as folder:
-        with suppress(FileNotFoundError):
-            _check_plain(path)
         _store(folder, path, content)
 
 
@@ -61,14 +59,19 @@ def edit(path: Path, old: str, new: str) -> None:
     with _locked(path) as folder:
         text = _text(path)
         # The model is shown "\n" whatever the file has, so match either ending and write the file's own.
-        pattern = re.compile(r"\r?\n".join(map(re.escape, old.replace("\r\n", "\n").split("\n"))))
-        match = pattern.search(text)
-        if not match:
+        shown, old, new = (each.replace("\r\n", "\n") for each in (text, old, new))
+        if (start := shown.find(old)) < 0:
             raise ToolError(f"`old` is not in {path.name}, which may have changed. Read it again and copy the text.")
-        if pattern.search(text, match.start() + (2 if match[0].startswith("\r\n") else 1)):
+        if shown.find(old, start + 1) >= 0:
             raise ToolError(f"`old` is in {path.name} more than once. Add the text around it until it is unique.")
-        ending = "\r\n" if text.count("\r\n") * 2 > text.count("\n") else "\n"
-        _store(folder, path, text[: match.start()] + re.sub(r"\r?\n", ending, new) + text[match.end() :])
+
+        def in_text(at: int) -> int:
+            line_start = len(text) - len(text.split("\n", shown.count("\n", 0, at))[-1])
+            return line_start + at - shown.rfind("\n", 0, at) - 1
+
+        if text.count("\r\n") * 2 > text.count("\n"):
+            new = new.replace("\n", "\r\n")
+        _store(folder, path, text[: in_text(start)] + new + text[in_text(start + len(old)) :])
 
 
 def listing(guard: Guard, top: Path, label: str) -> str:
@@ -87,9 +90,11 @@ def listing(guard: Guard, top: Path, label: str) -> str:
 def search(guard: Guard, pattern: str, top: Path, label: str) -> str:
     import regex  # unlike `re`, it takes a time limit and lets other threads run
 
-    # Compiling unrolls counted repeats, and has no time limit.
-    if len(pattern) > 1000 or math.prod(int(n) or 1 for n in re.findall(r"\{\s*(\d+)", pattern)) > 100_000:
-        raise ToolError("The pattern is too large. Use at most 1,000 characters, and smaller {n} repeats.")
+    # Compiling unrolls repeats, those of nested groups many times over, and has no time limit.
+    tight = "".join(pattern[:1000].split())
+    groups = math.prod(int(count or 1) + 1 for count in re.findall(r"\)(?:\{(\d+)|\+)", tight))
+    if len(pattern) > 1000 or groups * (len(tight) + sum(map(int, re.findall(r"\{(\d+)", tight)))) > 500_000:
+        raise ToolError("The pattern is too large. Use at most 1,000 characters, and fewer or smaller repeats.")
     try:
         compiled = regex.compile(pattern, regex.MULTILINE)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
@@ -110,9 +115,9 @@ def search(guard: Guard, pattern: str, top: Path, label: str) -> str:
             number, start = 1, 0
             while start < len(text):
                 left = max(deadline - time.monotonic(), 0)
-                if not (match := compiled.search(text, start, concurrent=True, timeout=left)):
+                match = compiled.search(text, start, concurrent=True, timeout=left)
+                if not match or ((at := match.start()) == len(text) and text.endswith("\n")):
                     break
-                at = match.start()
                 number += text.count("\n", start, at)
                 begin, end = text.rfind("\n", 0, at) + 1, text.find("\n", at) + 1 or len(text)
                 yield f"{_name(path, top, label)}:{number}: {text[max(begin, at - 150) : min(end, at + 250)].rstrip()}"
@@ -131,7 +136,7 @@ def search(guard: Guard, pattern: str, top: Path, label: str) -> str:
     return "\n".join((shown or ["No matches."]) + notes)
 
 
-def _check_plain(path: Path) -> None:
+def _check_plain(path: Path) -> int:
     mode = path.lstat().st_mode
     if stat.S_ISDIR(mode):
         raise ToolError(f"{path.name} is a folder. Use list_files, or name a file in it.")
@@ -139,6 +144,7 @@ def _check_plain(path: Path) -> None:
         raise ToolError(f"{path.name} is a pipe, socket, device or looping link. Name an ordinary file.")
     if is_database(path) or is_sidecar(str(path)):
         raise ToolError(f"{path.name} belongs to a SQLite database. Use SQL on it.")
+    return mode
 
 
 def _text(path: Path) -> str:
@@ -154,6 +160,9 @@ def _text(path: Path) -> str:
 
 
 def _store(folder: int, path: Path, text: str) -> None:
+    with suppress(FileNotFoundError):
+        if not _check_plain(path) & 0o222:  # replacing it would work, but someone meant it to stay
+            raise ToolError(f"{path.name} is marked read-only. Write to another file.")
     if len(data := text.encode()) > MAX_FILE_BYTES:
         raise ToolError(f"{path.name} would be over {MAX_FILE_BYTES:,} bytes. Split it into several files.")
     replace_in(folder, Path(path.name), [data])

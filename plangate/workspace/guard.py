@@ -1,36 +1,35 @@
 """The folder guard: which real paths are open, and for what."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from plangate.workspace.disk import real
 
 
-@dataclass(frozen=True)
 class Guard:
     """A workspace's rights as real paths, at one moment. File tools and the sandbox both go by it."""
 
-    folder: Path
-    writable: list[Path]
-    readable: list[Path]
-    hidden: list[Path]
+    def __init__(self, folder: Path, writable: Sequence[Path], readable: Sequence[Path], hidden: Sequence[Path]):
+        declared = {_spelt(path): real(path) for path in (folder, *writable, *readable)}
 
-    @classmethod
-    def of(cls, folder: Path, writable: Sequence[Path], readable: Sequence[Path], hidden: Sequence[Path]) -> "Guard":
-        declared = [path.absolute() for path in (folder, *writable, *readable)]
+        def in_place(path: Path) -> bool:
+            """False if a link stands where a command could have put it, so that following it would move the grant."""
+            outers = [declared[parent] for parent in _spelt(path).parents if parent in declared]
+            return (path.is_dir() or not path.is_symlink()) and all(map(real(path).is_relative_to, outers))
 
-        def granted(paths: Sequence[Path]) -> list[Path]:
-            return [real(path) for path in paths if not _redirected(path.absolute(), declared)]
-
-        return cls(real(folder), granted([folder, *writable]), granted(readable), [real(path) for path in hidden])
+        self.folder = real(folder)
+        self.writable = [real(path) for path in (folder, *writable) if in_place(path)]
+        self.readable = [real(path) for path in readable if in_place(path)]
+        self.hidden = [real(path) for path in hidden]
+        # A workspace that is kept inside a hidden folder still has its own files.
+        self._around = {real(path) for path in hidden if _spelt(path) in _spelt(folder).parents}
 
     def hides(self, path: Path) -> bool:
-        # Folded, since `.ENV` is `.env` on many disks. A workspace kept inside a hidden folder still has its own files.
-        folded = Path(str(path).casefold())
+        folded = Path(str(path).casefold())  # `.ENV` is `.env` on many disks
         return any(
             folded.is_relative_to(str(hidden).casefold())
-            and not (hidden in self.folder.parents and path.is_relative_to(self.folder))
+            and not (hidden in self._around and path.is_relative_to(self.folder))
             for hidden in self.hidden
         )
 
@@ -39,8 +38,5 @@ class Guard:
         return any(path.is_relative_to(root) for root in roots) and not self.hides(path)
 
 
-def _redirected(path: Path, declared: Sequence[Path]) -> bool:
-    """Whether a link stands where a command could have put it, so that following it would move the grant."""
-    if path.is_symlink() and not path.is_dir():
-        return True
-    return any(outer in path.parents and not real(path).is_relative_to(real(outer)) for outer in declared)
+def _spelt(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)

@@ -53,6 +53,7 @@ def main() -> int:
 
 def _become(job: dict[str, Any]) -> None:
     """In the forked child: enter the sandbox and become the command. Never returns."""
+    problem = "no sandbox"
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -61,10 +62,11 @@ def _become(job: dict[str, Any]) -> None:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
             signal.signal(number, signal.SIG_DFL)
         os.dup2(1, 2)
+        problem = f"could not start {job['argv'][:1]}"
         os.chdir(job["cwd"])
         os.execvpe(job["argv"][0], job["argv"], job["env"])
     except Exception as error:
-        print(f"could not start {job['argv'][:1]}: {error}", file=sys.stderr, flush=True)
+        print(f"{problem}: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(127)
 
@@ -88,7 +90,9 @@ def _end_all(group: int) -> None:
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 for child in _children():
                     with suppress(OSError):
-                        os.killpg(os.getpgid(child), signal.SIGKILL)
+                        os.kill(child, signal.SIGKILL)
+                        if (group := os.getpgid(child)) != os.getpgrp():
+                            os.killpg(group, signal.SIGKILL)
                 os.wait()
 
 
@@ -97,8 +101,7 @@ def _children() -> list[int]:
     found = []
     for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            _, parent, group, *_ = file.read().rpartition(b")")[2].split() or [b"0"] * 3
-            if int(parent) == os.getpid() and int(group) != os.getpgrp():
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 found.append(int(name))
     return found
 

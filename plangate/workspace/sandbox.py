@@ -1,5 +1,5 @@
 """Holding the calling process to its folders for good. Only the launcher imports this, just before a command."""
-# ruff: noqa: PTH110, PTH112, PTH120, PTH123
+# ruff: noqa: PTH110, PTH112, PTH114, PTH115, PTH120, PTH123
 
 import ctypes
 import os
@@ -14,7 +14,9 @@ SCOPE_SOCKETS_AND_SIGNALS = 0b11
 
 
 def confine(writable: list[str], readable: list[str], hidden: list[str]) -> None:
-    writable, readable = ([path for path in paths if os.path.exists(path)] for paths in (writable, readable))
+    writable, readable = (
+        [path for path in paths if os.path.exists(path) and not os.path.islink(path)] for paths in (writable, readable)
+    )
     (_landlock if sys.platform == "linux" else _seatbelt)(writable, readable, hidden)
 
 
@@ -44,11 +46,14 @@ def _landlock(writable: list[str], readable: list[str], hidden: list[str]) -> No
     read = FSAccess.READ_FILE | FSAccess.READ_DIR | FSAccess.EXECUTE
     write = FSAccess.all() & ~(FSAccess.MAKE_BLOCK | FSAccess.MAKE_CHAR)
     rules = Ruleset()
-    for paths, rights in ((writable, write), ([*readable, "/proc/self"], read)):
+    for paths, rights in ((writable, write), ([*readable, f"/proc/{os.getpid()}"], read)):
         for path, whole in _around(paths, hidden):
             fitting = rights if os.path.isdir(path) else rights & FSAccess.all_file()
             with suppress(FileNotFoundError):
-                rules.allow(path, rules=fitting if whole else FSAccess.READ_DIR)
+                opened = os.open(path, os.O_PATH)
+                if os.readlink(f"/proc/self/fd/{opened}") == path:  # not led elsewhere since the guard saw it
+                    rules.allow(f"/proc/self/fd/{opened}", rules=fitting if whole else FSAccess.READ_DIR)
+                os.close(opened)
     # Root's other capabilities, such as loading a module or looking under a mount, would undo all this.
     kept = CAPS_OVER_FILES if os.getuid() == 0 else 0
     header, capabilities = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
@@ -102,9 +107,10 @@ def _cover(path: str, writable: list[str], readable: list[str]) -> bool:
     """Mount something empty over a hidden path, so that the folder around it can be granted whole."""
     if not os.path.exists(path) or any(_under(each, path) for each in writable + readable):
         return False
-    _mount("tmpfs", path, MS_RDONLY) if os.path.isdir(path) else _mount(os.devnull, path, MS_BIND)
+    source, flags = ("tmpfs", MS_RDONLY) if os.path.isdir(path) else (os.devnull, MS_BIND)
+    _mount(source, path, flags)
     # A mount point can't be renamed. Otherwise a command could move a parent, and the next one find the path bare.
-    while any(_under(os.path.dirname(path := os.path.dirname(path)), root) for root in writable) and path != "/":
+    while (path := os.path.dirname(path)) != "/" and any(_under(os.path.dirname(path), root) for root in writable):
         _mount(path, path, MS_BIND | MS_REC)
     return True
 

@@ -20,6 +20,7 @@ from plangate.workspace.snapshot_store import open_store
 
 CHUNK, DIGEST = 256 * 1024, 32
 BUSY_SECONDS = 30.0
+MAX_FILE_BYTES = 10_000_000_000
 
 
 class Entry(NamedTuple):
@@ -128,6 +129,13 @@ class Snapshots:
                 info = os.lstat(path)
                 if stat.S_ISDIR(info.st_mode):
                     pending += [entry.path for entry in os.scandir(path)]
+                elif info.st_size > MAX_FILE_BYTES:
+                    raise OSError(f"{path} is over {MAX_FILE_BYTES:,} bytes; move it out of the workspace")
+                elif not info.st_size % 512:  # perhaps a database, which in WAL mode changes while its file does not
+                    if os.access(f"{path}-wal", os.F_OK):
+                        found[path] = info.st_mode, None
+                        continue
+                    info = os.lstat(path)  # again, since the WAL may have just been folded in
                 # A second write within the same tick of the disk's clock would leave the same times.
                 tick = 50_000_000 if info.st_ctime_ns % 10**9 else 2 * 10**9
                 stamp = f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
@@ -142,10 +150,9 @@ class Snapshots:
         rows = {os.fsdecode(row[0]): row for row in store.execute(sql, [scope])}
         for path, (mode, stamp) in found.items():
             row = rows.pop(path, None)
-            # In WAL mode a database changes while its own file does not.
-            if not (row and stamp and stamp == row[1]) or (row[2] == "database" and Path(f"{path}-wal").exists()):
+            if not (row and stamp and stamp == row[1]):
                 old, new = Entry(*row[2:]) if row else None, None
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError, NotADirectoryError):
                     new = self._read(store if keep else None, Path(path), mode)
                 yield path, old, new
         yield from ((path, Entry(*row[2:]), None) for path, row in rows.items())
@@ -237,7 +244,8 @@ def _copy_database(source: Path, target: Path) -> bool:
         with closing(disk.connect(source, "mode=rw", 1)) as old, closing(disk.connect(target, "mode=rwc", 1)) as new:
             old.backup(new, progress=give_up, sleep=0.01)
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY):
+        unfit = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY
+        if error.sqlite_errorcode & 0xFF not in unfit and source.exists():
             raise
         return False
     return True

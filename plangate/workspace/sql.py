@@ -3,8 +3,9 @@
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -19,15 +20,16 @@ MAX_RESULT_BYTES = 100_000_000
 # Some other pragmas name folders, or change the whole process.
 PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo", "foreign_key_list"),
-    *("foreign_key_check", "integrity_check", "quick_check", "user_version", "data_version", "journal_mode"),
-    *("page_size", "page_count"),
+    *("foreign_key_check", "integrity_check", "quick_check", "user_version", "data_version", "page_size", "page_count"),
 }
 
 
 def read_rows(database: Path, sql: str, *, stop: Event | None = None) -> list[dict[str, Any]]:
     """Every row of a read-only query, or a ToolError: never a part. Blocks, and asks no guard."""
     with _execute(database, sql, False, stop) as cursor:
-        names = [column[0] for column in cursor.description or ()]
+        if cursor.description is None:
+            raise ToolError("That statement gives no rows. Use SELECT.")
+        names = [column[0] for column in cursor.description]
         if len(set(names)) < len(names):
             raise ToolError(f"Two columns have the same name ({', '.join(names)}). Rename one with AS.")
         rows, size = [], 0
@@ -56,11 +58,23 @@ def _line(row: tuple[Any, ...]) -> str:
     return line if len(line) <= MAX_SHOWN else f"{line[:MAX_SHOWN]} [Cut. Select fewer columns, or use substr().]"
 
 
-def _authorize(action: int, name: str | None, *_: str | None) -> int:
-    # VACUUM attaches its target too: a nameless temporary file, or with INTO a named one.
-    attaches = action == sqlite3.SQLITE_ATTACH and name != ""
-    unknown_pragma = action == sqlite3.SQLITE_PRAGMA and str(name).lower() not in PRAGMAS
-    return sqlite3.SQLITE_DENY if attaches or unknown_pragma else sqlite3.SQLITE_OK
+def _authorize(write: bool, action: int, name: str | None, value: str | None, *_: str | None) -> int:
+    if action == sqlite3.SQLITE_PRAGMA:
+        allowed = str(name).lower() in PRAGMAS or (str(name).lower() == "journal_mode" and (write or not value))
+    else:  # VACUUM attaches its target too: a nameless temporary file, or with INTO a named one
+        allowed = action != sqlite3.SQLITE_ATTACH or name == ""
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+
+
+def _start(connection: sqlite3.Connection, sql: str, is_over: Callable[[], bool]) -> sqlite3.Cursor:
+    """Wait for a lock in short turns, since SQLite's own wait can't be cancelled."""
+    while True:
+        try:
+            return connection.execute(sql)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or is_over():
+                raise
+            time.sleep(0.01)
 
 
 @contextmanager
@@ -68,20 +82,18 @@ def _execute(database: Path, sql: str, write: bool, stop: Event | None) -> Itera
     if not database.is_file() and (database.exists() or not write):
         raise ToolError(f"There is no database at {database}. Create a table in it first.")
     deadline = time.monotonic() + SQL_SECONDS
+
+    def is_over() -> bool:
+        return time.monotonic() > deadline or bool(stop and stop.is_set())
+
     try:
         # Not mode=ro, which can't recover from a writer's crash and leaves the WAL files behind.
-        with closing(connect(database, "mode=rwc" if write else "mode=rw", SQL_SECONDS)) as connection:
+        with closing(connect(database, "mode=rwc" if write else "mode=rw", 0.25)) as connection:
             connection.execute(f"PRAGMA query_only = {not write}")
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_FILE_BYTES)
-            connection.set_authorizer(
-                lambda action, name, value, *rest: (
-                    sqlite3.SQLITE_DENY
-                    if not write and action == sqlite3.SQLITE_PRAGMA and value and str(name).lower() == "journal_mode"
-                    else _authorize(action, name, *rest)
-                )
-            )
-            connection.set_progress_handler(lambda: time.monotonic() > deadline or bool(stop and stop.is_set()), 1000)
-            with closing(connection.execute(sql)) as cursor:
+            connection.set_authorizer(partial(_authorize, write))
+            connection.set_progress_handler(is_over, 1000)
+            with closing(_start(connection, sql, is_over)) as cursor:
                 if connection.in_transaction:
                     raise ToolError("Each statement is a transaction of its own. Leave out BEGIN and SAVEPOINT.")
                 yield cursor

@@ -96,7 +96,7 @@ class Workspace:
         return await commands.run(job, timeout)
 
     def _guard(self) -> Guard:
-        return Guard.of(self.folder, self.writable, self.readable, self.hidden)
+        return Guard(self.folder, self.writable, self.readable, self.hidden)
 
     async def _sql(self, database: Path, work: Callable[[Path, Event], T], write: bool) -> T:
         stop = Event()
