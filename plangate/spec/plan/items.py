@@ -42,7 +42,7 @@ def schema(workspace: Workspace, source: written.Schema | None) -> models.Schema
         files.append(models.FileRule(name=name, must_exist=file.must_exist, checks=_checks(file, file.json_checks)))
     for rule in source.db:
         _ordered(rule, "rows")
-        db.append(models.DbRule(**dict(rule) | {"checks": _checks(rule, rule.checks)}))
+        db.append(models.DbRule.model_validate(dict(rule) | {"checks": _checks(rule, rule.checks)}))
     return models.Schema(files=tuple(files), db=tuple(db))
 
 
@@ -151,7 +151,7 @@ def access(step: models.BaseStep, source: written.Step, config: written.AgentCon
     outputs = {store_of(name) for name in step.outputs}
     reads = inputs | {"db" for item in own if isinstance(item, models.Foreach)}
     # A step must be able to repair what its gates check.
-    writes = outputs | {store_of(file.name) for gate in gates for file in gate.files}
+    writes: set[str | None] = outputs | {store_of(file.name) for gate in gates for file in gate.files}
     writes |= {"db" for gate in gates if gate.db} | {store for item in own for store in item.writes or ()}
     writes |= {"learnings"} if step.config.learning_objective else set()
     writes |= {"knowledgebase"} if step.config.knowledgebase_contribution else set()

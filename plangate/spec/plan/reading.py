@@ -172,8 +172,8 @@ def _locate(value: Any, at: Place, depth: int) -> None:
         raise RecursionError
     if isinstance(value, _Object):
         value.at = at
-        for key in value.repeated:
-            (at / key).report(f"Duplicate key {key!r}: only one of its values could count.")
+        for name in value.repeated:
+            (at / name).report(f"Duplicate key {name!r}: only one of its values could count.")
     for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
         if isinstance(each, dict | list):
             _locate(each, at / key, depth + 1)

@@ -108,11 +108,7 @@ class Steps:
                 return models.Script(**common, path=path, runs_in_own_folder=layout > 0, parameters=_parameters(source))
             misplaced = self.workspace.script(ids, not layout)
             if misplaced or scripted or kind == "scripted" or _parameters(source):
-                hint = (
-                    f" To use the one in {misplaced.parts[-3]}/, set code_layout_version to {int(not layout)} in workflow.json."
-                    if misplaced
-                    else ""
-                )
+                hint = f" Or set code_layout_version to {int(not layout)} in workflow.json." if misplaced else ""
                 source.at.report(f"The script {'code' if layout else 'learnings'}/{ids[0]}/main.py is missing.{hint}")
                 return None
         elif config and scripted:
@@ -239,8 +235,9 @@ class Steps:
         if len(common["outputs"]) > 1:
             (at / "context_output").report("A human_input step writes one file.")
         number = list(self.top).index(source.id) + 1 if source.id in self.top else 0
+        common["outputs"] = common["outputs"] or (f"step-{number}.json",)
         return models.HumanInput(
-            **common | {"outputs": common["outputs"] or (f"step-{number}.json",)},
+            **common,
             question=source.question,
             response_type=kind,
             options=tuple(options),

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import cache
+from inspect import isfunction
 from typing import Annotated, Any
 
 from pydantic import BaseModel
@@ -192,7 +193,8 @@ Sql = Annotated[str, fill_sql]
 @cache
 def fillers(model: type[BaseModel]) -> dict[str, Filler | None]:
     """Each field of a model, with the filler of its text if it has one."""
-    return {name: next(filter(callable, field.metadata), None) for name, field in model.model_fields.items()}
+    fields = model.model_fields.items()
+    return {name: next((each for each in field.metadata if isfunction(each)), None) for name, field in fields}
 
 
 def fill_all(value: Any, variables: Variables, filler: Filler | None) -> Any:

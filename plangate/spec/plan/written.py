@@ -1,5 +1,6 @@
 """The files of a workflow as authors write them, in every spelling. The JSON Schema is made from these."""
 
+# ruff: noqa: RUF012 (pydantic copies defaults)
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
