@@ -39,6 +39,10 @@ def unpack(body: bytes) -> dict[str, Any]:
     return dict(json.loads(zstandard.ZstdDecompressor(dict_data=_COMMON).decompress(body), parse_constant=str))
 
 
+def digest(text: str) -> int:
+    return int.from_bytes(blake2b(_utf8(text), digest_size=8).digest(), signed=True)
+
+
 def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")  # a lone surrogate has no UTF-8 form
 
@@ -124,7 +128,7 @@ class Packer:
         return self._plain(str(value))
 
     def _share(self, value: Any, text: str) -> int:
-        key = int.from_bytes(blake2b(_utf8(text), digest_size=8).digest(), signed=True)
+        key = digest(text)
         self.shared[key] = value
         return key
 

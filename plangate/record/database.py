@@ -19,7 +19,9 @@ FILE = "record.sqlite"
 _ROWS_AT_ONCE = 400
 _SCHEMA = (
     "CREATE TABLE plangate_record (version INTEGER, identity TEXT)",
-    "CREATE TABLE plangate_chunks (seq {serial} PRIMARY KEY, root TEXT, starts_or_ends INTEGER, body {bytes})",
+    "CREATE TABLE plangate_chunks (seq {serial} PRIMARY KEY, root TEXT, thread {int64}, starts_or_ends INTEGER,"
+    " body {bytes})",
+    "CREATE INDEX plangate_chunks_thread ON plangate_chunks (thread) WHERE thread IS NOT NULL",
     "CREATE INDEX plangate_chunks_root ON plangate_chunks (root)",
     "CREATE TABLE plangate_keys (key {int64} PRIMARY KEY, seq {int64})",
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import zstandard
 
-from plangate.record.chunks import REFERENCE, unpack
+from plangate.record.chunks import REFERENCE, digest, unpack
 from plangate.record.database import Database, Place, describe, reading
 from plangate.spec.errors import StorageError
 
@@ -19,11 +19,12 @@ class Reader:
         self.place = place
         self._shared: dict[int, Any] = {}
 
-    def roots(self) -> list[str]:
-        """The ids of the root runs, newest first."""
-        sql = "SELECT root FROM plangate_chunks GROUP BY root ORDER BY MIN(seq) DESC"
+    def roots(self, thread: str | None = None) -> list[str]:
+        """The ids of the root runs, newest first. Only a chunk in which one starts has a thread."""
+        test, values = ("IS NOT NULL", ()) if thread is None else ("= ?", (digest(thread),))
+        sql = f"SELECT root FROM plangate_chunks WHERE thread {test} GROUP BY root ORDER BY MIN(seq) DESC"
         with reading(self.place) as database:
-            return [root for (root,) in database.run(sql)] if database else []
+            return [root for (root,) in database.run(sql, *values)] if database else []
 
     def revision(self, root: str) -> int:
         """A number that grows whenever the run does."""
@@ -33,10 +34,10 @@ class Reader:
     def entries(self, roots: Iterable[str], *, outline: bool = False) -> dict[str, list[Row]]:
         """What each run reported, in order. An outline has only the root's own starts and ends."""
         found: dict[str, list[Row]] = {root: [] for root in roots}
-        sql = f"SELECT root, body FROM plangate_chunks WHERE starts_or_ends >= {outline:d} AND root IN ({{}}) ORDER BY seq"
+        sql = f"SELECT root, body FROM plangate_chunks WHERE starts_or_ends >= {outline:d} AND root IN ({{}})"
         with reading(self.place) as database:
             if database:
-                for root, body in database.run_many(sql, [(root,) for root in found]):
+                for root, body in database.run_many(f"{sql} ORDER BY seq", [(root,) for root in found]):
                     found[root] += [each for each in self._take(body) if not outline or each.get("id") == root]
                 found = self._expand(database, found)
         return found

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from plangate.record.chunks import Packer
+from plangate.record.chunks import Packer, digest
 from plangate.record.database import Database, Place, describe
 from plangate.record.reader import spent
 from plangate.record.recorder import Event, ModelCalled, RunCompleted, RunStarted, ToolCalled
@@ -151,8 +151,9 @@ class _Writer:
                 del shared[key]
             new = {key: value for key, value in shared.items() if key not in stored_in}
             [(seq,)] = database.run(
-                "INSERT INTO plangate_chunks (root, starts_or_ends, body) VALUES (?, ?, ?) RETURNING seq",
+                "INSERT INTO plangate_chunks (root, thread, starts_or_ends, body) VALUES (?, ?, ?, ?) RETURNING seq",
                 root,
+                next((digest(report.thread_id) for kind, report in own if kind == "start" and report.id == root), None),
                 int(any(entry.get("id") == root for entry in entries)),
                 self._packer.pack(entries, new),
             )
