@@ -12,8 +12,7 @@ from plangate.spec.plan.workspace import Workspace, distinct
 
 MAX_FILES = 20
 MAX_CHECKS = 100
-_KINDS: dict[str, Store] = {"db": "db", "knowledgebase": "knowledgebase", "learning": "learnings"}
-_KINDS["learnings"] = "learnings"
+_KINDS: dict[str, Store] = {**{store: store for store in STORES}, "learning": "learnings"}
 
 
 def typed(source: Written, kind: str, fields: Mapping[str, Collection[str]], what: str) -> bool:
@@ -148,10 +147,10 @@ def access(step: models.BaseStep, source: written.Step, config: written.AgentCon
     own = step.items if isinstance(step, models.Conversation) else ()
     gates = [step.validation_schema, *(item.validation_schema for item in own if isinstance(item, models.Gate))]
     inputs = {store_of(name) for name in (*step.dependencies, getattr(step, "source_file", None) or "")}
-    outputs = {store_of(name) for name in step.outputs}
+    outputs: set[str | None] = {store_of(name) for name in step.outputs}
     reads = inputs | {"db" for item in own if isinstance(item, models.Foreach)}
     # A step must be able to repair what its gates check.
-    writes: set[str | None] = outputs | {store_of(file.name) for gate in gates for file in gate.files}
+    writes = outputs | {store_of(file.name) for gate in gates for file in gate.files}
     writes |= {"db" for gate in gates if gate.db} | {store for item in own for store in item.writes or ()}
     writes |= {"learnings"} if step.config.learning_objective else set()
     writes |= {"knowledgebase"} if step.config.knowledgebase_contribution else set()

@@ -46,9 +46,10 @@ class Place:
         return Place(self.found, self.file, self.path + part)
 
     def report(self, message: str) -> None:
-        self.found[Problem(self.file, self.path, message)] = None
-        if len(self.found) >= MAX_PROBLEMS:
-            raise PlanError([*self.found, Problem(self.file, "$", f"The check stopped at {MAX_PROBLEMS} problems.")])
+        if len(self.found) < MAX_PROBLEMS:
+            self.found[Problem(self.file, self.path, message)] = None
+        else:
+            self.found[Problem(self.file, "$", f"Only the first {MAX_PROBLEMS} problems are listed.")] = None
 
     def unknown(self, what: str, name: str, known: Iterable[str], advice: str = "") -> None:
         # A suggestion costs a comparison with every known name, which adds up in a large and badly broken plan.

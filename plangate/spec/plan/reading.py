@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, PrivateAt
 from pydantic_core import ErrorDetails
 
 from plangate.spec.errors import did_you_mean
-from plangate.spec.plan.problems import Place, PlanError
+from plangate.spec.plan.problems import Place
 
 MAX_BYTES = 5 * 2**20
 MAX_DEPTH = 40
@@ -51,6 +51,11 @@ class Written(BaseModel):
     @property
     def at(self) -> Place:
         return self._raw.at
+
+    @property
+    def plain(self) -> Any:
+        """The object as plain JSON, unknown fields included."""
+        return json.loads(json.dumps(self._raw))
 
     def has(self, name: str) -> bool:
         """Whether the field was written, rightly or not."""
@@ -104,7 +109,7 @@ def _without(data: dict[str, Any], errors: list[ErrorDetails], at: Place) -> dic
     bad: dict[Any, set[Any]] = {}
     for error in errors:
         field, *inner = error["loc"]
-        (at / field / inner[0] if inner else at / field).report(_worded(error))
+        (at / field / inner[0] if inner else at / field).report(_worded(error, at.file == "mcp.json"))
         bad.setdefault(field, set()).update(inner[:1])
     for field, elements in bad.items():
         value = data.pop(field)
@@ -113,14 +118,14 @@ def _without(data: dict[str, Any], errors: list[ErrorDetails], at: Place) -> dic
     return data
 
 
-def _worded(error: ErrorDetails) -> str:
+def _worded(error: ErrorDetails, is_secret: bool) -> str:
     given = json.dumps(error["input"], ensure_ascii=False)
     given = given if len(given) < 60 else f"{given[:60]}…"
     if error["type"] == "literal_error":
         expected = error["ctx"]["expected"]
         return f"Must be {expected}, not {given}.{did_you_mean(given.strip(chr(34)), expected.split(chr(39))[1::2])}"
     wanted = _WANTED.get(error["type"]) or error["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
-    return f"Must be {wanted}, not {given}."
+    return f"Must be {wanted}." if is_secret else f"Must be {wanted}, not {given}."
 
 
 @lru_cache(maxsize=4096)
@@ -147,12 +152,10 @@ def read(model: type[W], path: Path, at: Place, bare_list: str = "") -> W | None
             return None
         document = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
         _locate(document, at, 0)
-    except PlanError:
-        raise
     except json.JSONDecodeError as error:
         at.report(f"Not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}.")
     except UnicodeError:
-        at.report("Not valid UTF-8 text. Save it as UTF-8, with no unpaired \\ud800 escapes.")
+        at.report("Not valid UTF-8 text. Save it as UTF-8.")
     except RecursionError:
         at.report(f"Nested too deep: the limit is {MAX_DEPTH} levels of JSON.")
     except (OSError, ValueError) as error:

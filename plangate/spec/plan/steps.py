@@ -37,22 +37,16 @@ class Steps:
             return None
         entry = self.workspace.configs.get(id) or self.workspace.configs.get(source.id)
         config = (entry and entry.agent_configs) or source.agent_configs
-        own_schema = items.schema(self.workspace, source.validation_schema)
+        gates = [items.schema(self.workspace, each and each.validation_schema) for each in (source, entry)]
         common: dict[str, Any] = {
             "id": id,
             "title": source.title,
             "description": source.description,
             "dependencies": self.workspace.names(source.at / "context_dependencies", source.context_dependencies),
             "outputs": self.workspace.names(source.at / "context_output", source.context_output),
-            "validation_schema": (
-                items.schema(self.workspace, entry.validation_schema)
-                if entry and entry.validation_schema
-                else own_schema
-            ),
-            "config": self.workspace.config(config),
-            "next_step_id": self._target(source.at / "next_step_id", source.next_step_id, following)
-            if following
-            else END,
+            "validation_schema": gates[bool(entry and entry.validation_schema)],
+            "config": self.workspace.config(config, bool(entry and entry.critic)),
+            "next_step_id": self._target(source.at / "next_step_id", following and source.next_step_id, following),
         }
         for index, name in enumerate(common["dependencies"]):
             folder, _, rest = name.partition("/")
@@ -66,6 +60,8 @@ class Steps:
             step = self._human(source, common) if kind == "human_input" else self._routing(source, common)
         else:
             step = self._worker(source, kind, common, config, callers)
+        if step and step.config.critic and not isinstance(step, models.Conversation):
+            (entry or source).at.report(f"The step {id!r} calls no model, so a critic has no reply to judge.")
         return step and step.model_copy(update={"access": items.access(step, source, config)})
 
     def _runs(self, source: written.Step, kind: str, callers: tuple[str, ...]) -> bool:
@@ -84,13 +80,13 @@ class Steps:
             return items.typed(source, kind, written.STEP_FIELDS, "step")
         return False
 
-    def _target(self, at: Place, id: str, otherwise: str = END) -> str:
+    def _target(self, at: Place, id: str, otherwise: str = "") -> str:
         if id.lower() == END:
             return END
         if id and id not in self.top:
             advice = "It is an orphan or a route's step, and only 'steps' can be jumped to." if id in self.every else ""
             at.unknown("step", id, [*self.top, END], advice)
-        return id or otherwise
+        return id or otherwise or END
 
     def _worker(
         self,
@@ -255,15 +251,7 @@ def _parameters(source: written.Step) -> dict[str, Any] | None:
     if declared:
         schema = {
             "type": "object",
-            "properties": {
-                name: {
-                    key: value
-                    for key, value in each
-                    if value not in (None, "", []) or (key == "default" and value is not None)
-                    if key != "required"
-                }
-                for name, each in declared.items()
-            },
+            "properties": {n: p.model_dump(exclude={"required"}, exclude_defaults=True) for n, p in declared.items()},
             "required": [name for name, each in declared.items() if each.required],
             "additionalProperties": False,
         }

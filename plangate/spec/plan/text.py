@@ -103,9 +103,8 @@ def fill_name(name: str, variables: Variables) -> str:
     if re.search(r"[\x00-\x1f\\]|^[A-Za-z]:", filled) or any(
         part.strip() in ("", ".", "..") or len(part.encode(errors="replace")) > 255 for part in parts
     ):
-        raise InputError(
-            f"{filled[:300]!r} is not a safe file name. Use a relative name with forward slashes and no '..'."
-        )
+        advice = "Use a relative name with forward slashes, no '..', and at most 255 bytes in each part."
+        raise InputError(f"{filled[:300]!r} is not a safe file name. {advice}")
     return filled
 
 

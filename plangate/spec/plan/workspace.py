@@ -1,11 +1,9 @@
 """The files around plan.json, and the checks that need them: variables, step configs, servers, skills, scripts."""
 
-import json
 import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +34,7 @@ def distinct(what: str, named: Iterable[tuple[str, Place]], folders: bool = True
     seen: dict[str, tuple[str, Place]] = {}
     for name, at in named:
         if folders and name and not text.is_safe_id(name):
-            at.report(f"The {what} {name[:150]!r} is not a safe folder name. Use letters, digits, '-', '_' and '.'.")
+            at.report(f"{name[:150]!r} is not a safe folder name. Use up to 120 letters, digits, '-', '_' and '.'.")
         first, where = seen.setdefault(unicodedata.normalize("NFC", name).casefold(), (name, at))
         if name and where is not at:
             how = "it is also" if first == name else f"it differs only by case from {first!r}"
@@ -57,6 +55,10 @@ class Workspace:
         entries = self.config_file.steps if self.config_file else []
         distinct("config for step", ((entry.id, entry.at / "id") for entry in entries), folders=False)
         self.configs = {entry.id: entry for entry in entries}
+        mcp = self._read(written.McpFile, "mcp.json")
+        self._servers = mcp.mcpServers if mcp else {}
+        for server in self._servers.values():
+            server.need("command", "url")
         self.selected_servers: dict[str, dict[str, Any]] = {}
         self.variables: dict[str, str] = {}
         self.groups: dict[str, dict[str, str]] = {}
@@ -145,9 +147,9 @@ class Workspace:
         paths = (self.root / ("code" if layout else "learnings") / id / "main.py" for id in ids if text.is_safe_id(id))
         return next(filter(os.path.isfile, paths), None)
 
-    def config(self, source: written.AgentConfig | None) -> Config:
+    def config(self, source: written.AgentConfig | None, critic: bool) -> Config:
         if source is None:
-            return Config()
+            return Config(critic=critic)
         for index, tool in enumerate(source.enabled_custom_tools):
             category, _, name = tool.partition(":")
             if not category.startswith("workspace") or name not in _OWN_TOOLS:
@@ -173,7 +175,7 @@ class Workspace:
                 "learning_objective": source.learning_objective.strip(),
                 "knowledgebase_contribution": source.knowledgebase_contribution.strip(),
                 "parallel_tools": not source.disable_parallel_tool_execution,
-                "critic": source.critic,
+                "critic": critic or source.critic,
             }
         )
 
@@ -189,17 +191,10 @@ class Workspace:
             if not name:
                 at.report(f"Write {tool!r} as server:tool or server:*.")
             elif server in self._servers:
-                self.selected_servers[server] = json.loads(json.dumps(self._servers[server]))
-                if not self._servers[server].keys() & {"command", "url"}:
-                    (Place(self.found, "mcp.json") / "mcpServers" / server).report("A server needs 'command' or 'url'.")
+                self.selected_servers[server] = self._servers[server].plain
             elif written.McpFile not in self.unreadable:
                 at.unknown("server", server, self._servers, "Servers are listed under mcpServers in mcp.json.")
         return tuple(dict.fromkeys(tool for _, tool in wanted))
-
-    @cached_property
-    def _servers(self) -> dict[str, dict[str, Any]]:
-        file = self._read(written.McpFile, "mcp.json")
-        return file.mcpServers if file else {}
 
 
 def _values(values: Mapping[str, Any], at: Place) -> dict[str, str]:

@@ -303,6 +303,7 @@ class StepConfig(Written):
     needs = ("id",)
     refused: ClassVar = {"|".join([*AgentConfig.model_fields, "config"]): "Settings go inside 'agent_configs'."}
     id: str = ""
+    critic: bool = False
     agent_configs: AgentConfig | None = None
     validation_schema: Schema | None = None
 
@@ -335,5 +336,13 @@ class Manifest(Written):
     code_layout_version: Count = 0
 
 
+class Server(Written):
+    command: str = ""
+    args: list[str] = []
+    env: dict[str, str] = {}
+    url: str = ""
+    headers: dict[str, str] = {}
+
+
 class McpFile(Written):
-    mcpServers: dict[str, dict[str, Any]] = {}
+    mcpServers: dict[str, Server] = {}
