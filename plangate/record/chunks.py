@@ -80,7 +80,7 @@ class Packer:
         return entry
 
     def _recall(self, name: tuple[str | None, str]) -> _Conversation:
-        last = self._conversations[name] = self._conversations.pop(name, None) or _Conversation()
+        last = self._conversations[name] = self._conversations.pop(name, _Conversation())
         if len(self._conversations) > _CONVERSATIONS_KEPT:
             del self._conversations[next(iter(self._conversations))]
         return last

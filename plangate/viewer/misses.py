@@ -52,12 +52,12 @@ def _changes(old: Row, new: Row, shared: Mapping[int, Any], extends: bool) -> It
     if extends and (shared[added[0]][0] if added else new["request"]) != old["request"]:
         pairs = zip_longest(keys_of(old["request"], shared), keys_of(new["request"], shared))
         for number, (was, now) in enumerate(pairs, 1):
-            if was and (before := _as_sent(shared[was][1])) != (after := _as_sent(shared[now][1]) if now else {}):
+            if was and (before := as_sent(shared[was][1])) != (after := as_sent(shared[now][1]) if now else {}):
                 name = next(name for name in ("content", *before, *after) if before.get(name) != after.get(name))
                 yield f"message {number} ({before['role']})", before.get(name, ""), after.get(name, "")
 
 
-def _as_sent(message: Row) -> Row:
+def as_sent(message: Row) -> Row:
     return {name: value for name, value in message.items() if name != "mark"}
 
 

@@ -150,9 +150,9 @@ class Run:
         return f"<Run {self.id} of {self.root.agent}: {self.status}, {len(self.call_rows)} calls>"
 
     def _repr_html_(self) -> str:
-        from plangate.viewer.page import inline
+        from plangate.viewer.page import Page
 
-        return inline(self)
+        return Page(self).inline()
 
 
 def _answered(calls: Rows) -> Rows:
