@@ -5,9 +5,11 @@ import io
 import logging
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
+from statistics import median_high
 
 MAX_TEXT_MB = 20
 MAX_FILE_MB = 200  # PDF and Word files are mostly pictures
@@ -93,7 +95,7 @@ def _html(markup: str | bytes) -> Iterator[Section]:
 
 
 def _word(path: Path) -> Iterator[Section]:
-    import mammoth
+    import mammoth  # type: ignore[import-untyped]
 
     with zipfile.ZipFile(path) as archive:
         _limit(sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")), MAX_TEXT_MB)
@@ -108,6 +110,8 @@ def _pdf(path: Path) -> list[Section]:
     pages: list[Section] = []
     size = 0
     with PdfReader(path) as reader:
+        if reader.is_encrypted and not reader.decrypt(""):
+            raise ValueError("it needs a password; save a copy without one")
         for number, page in enumerate(reader.pages, 1):
             text = page.extract_text()
             _limit(size := size + len(text), MAX_TEXT_MB)
@@ -120,16 +124,22 @@ def _pdf(path: Path) -> list[Section]:
 def _table(path: Path) -> list[Section]:
     """Each value is written with its column's name, so that a row makes sense in any passage."""
     text = _read(path)
-    delimiter = max(",;\t|", key=text[:4000].count)
+
+    def evenness(delimiter: str) -> tuple[int, int]:
+        widths = Counter(map(len, csv.reader(text[:20_000].split("\n"), delimiter=delimiter)))
+        return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
+
+    delimiter = max("\t;,|", key=evenness)
     rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=delimiter)]
-    widths = [sum(map(bool, row)) for row in rows[:20]]
-    if not widths:
+    if not (rows := list(filter(any, rows))):
         return []
-    top = widths.index(max(widths))
+    # The header is the first row that reaches as far to the right as most do. A title above it does not.
+    reaches = [max(n for n, cell in enumerate(row) if cell) for row in rows[:20]]
+    top = next(n for n, reach in enumerate(reaches) if reach >= median_high(reaches))
     lines = [", ".join(filter(None, row)) for row in rows[: top + 1]]
     for row in rows[top + 1 :]:
         lines.append("; ".join(f"{n}: {cell}" if n else cell for n, cell in zip_longest(rows[top], row) if cell))
-    return [("", None, "\n".join(filter(None, lines)))]
+    return [("", None, "\n".join(lines))]
 
 
 READERS: dict[str, Callable[[Path], Iterable[Section]] | None] = {

@@ -18,6 +18,7 @@ from plangate.knowledge.walk import walk
 from plangate.spec.errors import InputError, ProviderError
 
 BATCH = 32  # texts in one call of the embedder
+BATCH_SECONDS = 0.1  # of reading, in one transaction
 T = TypeVar("T")
 
 
@@ -59,8 +60,9 @@ class FolderKnowledge:
         now, unlisted = walk(self._folder, skip=self._home.resolve())
         held, unread = self._index.files()
         stale: list[tuple[str, str | None]] = [(source, None) for source in held if source not in now]
-        stale += sorted(item for item in now.items() if held.get(item[0]) != item[1])
-        return stale[::-1], sorted(unlisted + unread)
+        # The list is worked from its end, so a moved file's vectors are claimed before its old name lets them go.
+        stale += sorted((item for item in now.items() if held.get(item[0]) != item[1]), reverse=True)
+        return stale, sorted(unlisted + unread)
 
     async def _read_all(self, report: Progress) -> int:
         stale, _ = await _off_loop(self._survey)
@@ -73,8 +75,8 @@ class FolderKnowledge:
 
     def _read_some(self, stale: list[tuple[str, str | None]]) -> None:
         """Take files off the list for a moment and store them, so that a cancelled refresh loses little."""
-        files = []
-        until = time.monotonic() + 0.1
+        files: list[tuple[str, str | None, str | None, list[Passage]]] = []
+        until = time.monotonic() + BATCH_SECONDS
         while stale and (not files or time.monotonic() < until):
             source, stamp = stale.pop()
             passages, problem = [], None

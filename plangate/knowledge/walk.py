@@ -65,15 +65,15 @@ def _rules(folder: Path) -> list[Rule]:
     rules: list[Rule] = []
     for line in reversed(file.read_text("utf-8-sig", "surrogateescape").splitlines()):
         with suppress(ValueError, re.error):  # git passes over a malformed line too
-            patterns = GitIgnoreSpec.from_lines([line]).patterns
+            # To git, "a/**" is what is inside a. To pathspec it is a itself too.
+            patterns = GitIgnoreSpec.from_lines([re.sub(r"/\*\*(/?)$", r"/**/*\1", line)]).patterns
             rules += [(len(_slashed(folder)), p.regex, bool(p.include)) for p in patterns if p.regex]
     return rules
 
 
 def _excluded(path: str, rules: list[Rule]) -> bool:
     for start, pattern, excludes in rules:
-        match = pattern.search(path[start:])
         # A pattern's group marks a match of a folder. One above this entry was judged on the way down, or asked for.
-        if match and not (match.lastgroup and start + match.end() < len(path)):
+        if any(not match.lastgroup or start + match.end() == len(path) for match in pattern.finditer(path[start:])):
             return excludes
     return False

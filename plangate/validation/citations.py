@@ -159,9 +159,8 @@ def _quotations(prose: str, mentions: list[Mention]) -> Iterator[tuple[int, int]
             if 0 <= m.start - closes < NEAR:
                 gap = prose[closes : m.start]
                 opened = says or re.search(r"(?i)[\[(（【—–]|--|source|^ ?(?:from|in) $", gap)
-                attributed = (
-                    opened and re.fullmatch(follows, gap) and (block or lead.endswith("> ") or "\n\n" not in gap)
-                )
+                close = block or lead.endswith("> ") or "\n\n" not in gap
+                attributed = opened and close and re.fullmatch(follows, gap)
             elif 0 <= opens - m.end < NEAR:
                 gap = prose[m.end : opens]
                 attributed = re.fullmatch(r"[^.!?\n]*\s*" if says else r"(?:,[^\]\n]*)?[\])]?[:：]\s*", gap)

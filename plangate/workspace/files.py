@@ -88,7 +88,7 @@ def listing(guard: Guard, top: Path, label: str) -> str:
 
 
 def search(guard: Guard, pattern: str, top: Path, label: str) -> str:
-    import regex  # unlike `re`, it takes a time limit and lets other threads run
+    import regex  # type: ignore[import-untyped]  # unlike `re`, it takes a time limit and lets other threads run
 
     # Compiling unrolls repeats, those of nested groups many times over, and has no time limit.
     tight = "".join(pattern[:1000].split())
