@@ -117,20 +117,27 @@ class Packer:
             if len(value) < _LONG and not value.startswith(REFERENCE):
                 return value
             return f"{REFERENCE}{self._share(value, REFERENCE + value)}"
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
             return value
         if depth > _DEEPEST:
             return "(nested too deeply to record)"
         if isinstance(value, list | tuple):
             return [self._plain(each, depth + 1) for each in value]
         if isinstance(value, Mapping):
-            return {str(name): self._plain(each, depth + 1) for name, each in value.items()}
-        return self._plain(str(value))
+            return {_printed(name): self._plain(each, depth + 1) for name, each in value.items()}
+        return self._plain(_printed(value))
 
     def _share(self, value: Any, text: str) -> int:
         key = digest(text)
         self.shared[key] = value
         return key
+
+
+def _printed(value: Any) -> str:
+    try:
+        return str(value)
+    except Exception:  # one such value must not cost the whole batch
+        return f"(an unprintable {type(value).__name__})"
 
 
 def _common_length(old: list[Any], new: Sequence[Any]) -> int:
