@@ -1,8 +1,10 @@
 """A run as boxes within boxes. Graphviz places them, and is given only sizes and numbers, never a run's text."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
 from threading import Lock
 
 from plangate.record.reader import Row
@@ -93,6 +95,17 @@ def _filled(box: Box, boxes: dict[str, Box], links: list[tuple[str, str]]) -> Bo
     return box
 
 
+def _needed(edges: tuple[tuple[int, int], ...]) -> list[tuple[int, int]]:
+    """Without the edges that others imply. Graphviz takes a minute over 100 steps that each wait for all before."""
+    before, implied = defaultdict[int, set[int]](set), defaultdict[int, set[int]](set)
+    for a, b in edges:
+        before[b].add(a)
+    with suppress(CycleError):  # a workflow that loops keeps them all
+        for node in list(TopologicalSorter(before).static_order()):
+            implied[node].update(*(before[each] | implied[each] for each in before[node]))
+    return [(a, b) for a, b in edges if a not in implied[b]]
+
+
 @lru_cache(maxsize=256)  # a live run keeps its shape while its states change
 def _layout(
     sizes: tuple[Point, ...], edges: tuple[tuple[int, int], ...], direction: str
@@ -110,9 +123,7 @@ def _layout(
         graph.node_attr.update(shape="box", label="", fixedsize="true")
         for number, (width, height) in enumerate(sizes):
             graph.add_node(number, width=width / 72, height=height / 72)
-        graph.add_edges_from(edges, arrowsize=0.7)
-        if len(edges) > _MANY_EDGES:
-            graph.tred()  # drops the edges that others imply
+        graph.add_edges_from(_needed(edges) if len(edges) > _MANY_EDGES else edges, arrowsize=0.7)
         graph.layout("dot")
         left, bottom, right, top = map(float, graph.graph_attr["bb"].split(","))
 
