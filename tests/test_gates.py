@@ -58,7 +58,10 @@ DOCUMENT = {
         ({"path": "$.rows[*].note", "must_exist": True}, "$.rows[1].note is missing."),
         ({"path": "$.rows[-1].id", "must_exist": True, "min_value": 2}, ""),
         ({"path": "$.rows[2]", "must_exist": True}, "$.rows[2] is missing."),
-        ({"path": "$.rows[?@.id > 2]", "must_exist": True}, "$.rows[?@.id > 2] matches nothing, and must match something."),
+        (
+            {"path": "$.rows[?@.id > 2]", "must_exist": True},
+            "$.rows[?@.id > 2] matches nothing, and must match something.",
+        ),
         ({"path": "$..id", "max_value": 1}, "$.rows[1].id must be at most 1, not 2."),
         ({"path": "$.flag", "value_type": "number"}, "$.flag must be of type number, not true."),
         ({"path": "$.odd-key", "value_type": "integer"}, '$["odd-key"] must be of type integer, not 1.5.'),
@@ -78,7 +81,10 @@ DOCUMENT = {
         (versus("$.ids[*]", "equals", "$.rows[*].id"), ""),
         (versus("$.count", "equals", "$.rows[*].n"), "$.count is 2, and must equal $.rows[0].n, which is 1."),
         (versus("$.count", "greater_than", "$.ids[0]"), ""),
-        (versus("$.ids[*]", "less_than", "$.count"), "$.ids[1] is 2, and must be a number less than $.count, which is 2."),
+        (
+            versus("$.ids[*]", "less_than", "$.count"),
+            "$.ids[1] is 2, and must be a number less than $.count, which is 2.",
+        ),
         (versus("$.count", "array_length", "$.rows"), ""),
         (versus("$.rows", "array_length", "$.count"), ""),
         (versus("$.count", "array_length", "$.rows[?@.id > 0]"), ""),
@@ -89,10 +95,13 @@ DOCUMENT = {
         ),
         (versus("$.count", "in_array", "$.ids"), ""),
         (versus("$.rows[*].parent", "in_array", "$.rows[*].id"), ""),
-        (versus("$.rows[*].pick", "in_array", "$.rows[*].tags"), '$.rows[1].pick is "a", which is not in $.rows[*].tags.'),
+        (
+            versus("$.rows[*].pick", "in_array", "$.rows[*].tags"),
+            '$.rows[1].pick is "a", which is not in $.rows[*].tags.',
+        ),
         (versus("$.count", "in_array", "$.text"), '$.count must be in $.text, which must be an array, not "2".'),
     ],
-)  # fmt: skip
+)
 def test_json_checks(tmp_path, check, expected):
     assert problems(tmp_path, DOCUMENT, **check) == (expected and f"a.json: {expected}")
 
@@ -170,14 +179,26 @@ def test_many_failures_make_a_short_message(tmp_path):
     ("rule", "expected"),
     [
         ({"sql": "SELECT * FROM t", "min_rows": 2, "max_rows": 2}, ""),
-        ({"sql": "SELECT * FROM t", "name": "all", "max_rows": 1}, "The query 'all': its row count is 2, and must be at most 1."),
+        (
+            {"sql": "SELECT * FROM t", "name": "all", "max_rows": 1},
+            "The query 'all': its row count is 2, and must be at most 1.",
+        ),
         ({"sql": "SELECT * FROM t WHERE 0", "max_rows": 0}, ""),
         ({"sql": "SELECT * FROM t WHERE 0", "checks": (Check(path="$.n", min_value=1),)}, "must be at least 1."),
-        ({"sql": "SELECT n, b FROM t ORDER BY n", "checks": (Check(path="$.n", max_value=1), Check(path="$.b", pattern="a"))}, ""),
-        ({"sql": "SELECT sum(n) AS n FROM t", "checks": (Check(path="$.n", max_value=1),)}, "$.n must be at most 1, not 3."),
+        (
+            {
+                "sql": "SELECT n, b FROM t ORDER BY n",
+                "checks": (Check(path="$.n", max_value=1), Check(path="$.b", pattern="a")),
+            },
+            "",
+        ),
+        (
+            {"sql": "SELECT sum(n) AS n FROM t", "checks": (Check(path="$.n", max_value=1),)},
+            "$.n must be at most 1, not 3.",
+        ),
         ({"sql": "SELECT * FROM absent"}, "no such table"),
     ],
-)  # fmt: skip
+)
 def test_database_rules(tmp_path, rule, expected):
     with closing(sqlite3.connect(tmp_path / "db.sqlite")) as db:
         db.executescript("CREATE TABLE t (n, b); INSERT INTO t VALUES (1, x'61'), (2, NULL)")

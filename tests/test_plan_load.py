@@ -91,7 +91,7 @@ FILES = {
             {
                 "type": "scripted",
                 "id": "label",
-                "script_parameters": {"to": {"type": "string", "required": True}, "copies": {"default": 1}},
+                "script_parameters": {"to": {"type": "string", "required": True}, "by": {"default": "{{SHOP}}"}},
             },
         ],
     },
@@ -166,7 +166,7 @@ def test_a_value_stays_text(plan, value):
     _, rows, scripts, _ = order.items
     assert order.description == f"Order for {value}."
     assert rows.render({"item": "{{SHOP}}"}, {"SHOP": value}) == f"Order {{{{SHOP}}}} for {value}."
-    assert scripts.calls[0].script.arguments(scripts.calls[0].parameters) == {"to": value, "copies": 1}
+    assert scripts.calls[0].script.arguments(scripts.calls[0].parameters) == {"to": value, "by": value}
     matches = compile_pattern(order.validation_schema.files[0].checks[0].pattern)
     assert matches(value) and not matches("a1")
     with closing(sqlite3.connect(":memory:")) as db:
@@ -211,21 +211,41 @@ WRONG = [
     (talk(items=[{"type": "file"}]), ".items[0].type", "not supported"),
     (talk(items=[{"type": "prevalidation"}]), ".items[0]", "nothing to check"),
     (talk(items=[{"message": "a", "write_access": {"paths": ["a"]}}]), ".items[0].write_access.paths", "whole stores"),
-    (talk(items=[{"type": "foreach", "message": "a", "source_sql": "DELETE FROM t"}]), ".items[0].source_sql", "SELECT"),
-    (talk(items=[{"type": "foreach", "message": "a", "source_sql": "SELECT FROM"}]), ".items[0].source_sql", "Invalid SQL"),
+    (
+        talk(items=[{"type": "foreach", "message": "a", "source_sql": "DELETE FROM t"}]),
+        ".items[0].source_sql",
+        "SELECT",
+    ),
+    (
+        talk(items=[{"type": "foreach", "message": "a", "source_sql": "SELECT FROM"}]),
+        ".items[0].source_sql",
+        "Invalid SQL",
+    ),
     (talk(validation_schema=gate({"path": "$.a["})), f"{CHECK}.path", "Invalid JSONPath"),
     (talk(validation_schema=gate({"path": "$", "pattern": "("})), f"{CHECK}.pattern", "Invalid pattern"),
     (talk(validation_schema=gate({"path": "$", "enum": [1]})), f"{CHECK}.enum", "no rule"),
-    (talk(validation_schema=gate({"path": "$", "min_value": 2, "max_value": 1})), f"{CHECK}.min_value", "Nothing can pass"),
-    (talk(predefined_routes=[{"route_id": "b", "orphan_step_ref": "c"}]), ".predefined_routes[0].orphan_step_ref", "Unknown"),
+    (
+        talk(validation_schema=gate({"path": "$", "min_value": 2, "max_value": 1})),
+        f"{CHECK}.min_value",
+        "Nothing can pass",
+    ),
+    (
+        talk(predefined_routes=[{"route_id": "b", "orphan_step_ref": "c"}]),
+        ".predefined_routes[0].orphan_step_ref",
+        "Unknown",
+    ),
     (talk(predefined_routes=[{"route_id": "b"}]), ".predefined_routes[0]", "exactly one"),
     (talk(predefined_routes=[route("A")]), ".predefined_routes[0].sub_agent_step.id", "only by case"),
     (talk(predefined_routes=DEEP), ".predefined_routes[0].sub_agent_step" * 2, "Nested too deep: a > b > c"),
     ({"type": "scripted", "id": "a"}, "", "learnings/a/main.py is missing"),
     ({"type": "routing", "id": "a", "routes": ways("end")}, ".routes", "two or more"),
-    ({"type": "routing", "id": "a", "routes": ways("a", "end"), "default_route_id": "to-ed"}, ".default_route_id", "'to-end'?"),
+    (
+        {"type": "routing", "id": "a", "routes": ways("a", "end"), "default_route_id": "to-ed"},
+        ".default_route_id",
+        "'to-end'?",
+    ),
     (ASK | {"if_no_next_step_id": "end"}, ".if_no_next_step_id", "unless response_type is 'yesno'"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("step", "path", "said"), WRONG)
@@ -256,6 +276,8 @@ def config(**settings):
         ({"mcp.json": {"mcpServers": {"till": {"url": "a", "headers": "hush"}}}}, "till.headers: Must be an object"),
         ({"mcp.json": {"mcpServers": {"till": "hush"}}}, "$.mcpServers.till: Must be an object"),
         ({CONFIG: {"steps": [{"id": "b"}]}}, "Unknown step 'b'"),
+        (config(execution_llm={"model_id": "{{MODEL}}"}), "{{MODEL}} has no value"),
+        ({CONFIG: ""}, "The file is empty"),
         ({CONFIG: '{"steps": [],\n}'}, "line 2, column 1"),
         ({CONFIG: '{"steps": [], "steps": []}'}, "Duplicate key"),
         ({VARIABLES: "{}".encode("utf-16")}, "Save it as UTF-8"),
@@ -323,13 +345,22 @@ def nested(depth):
         (500, lambda n: [talk(validation_schema=gate({"path": "$.".ljust(n, "a")}))]),
         (120, lambda n: [talk("a" * n)]),
         (255, lambda n: [talk(context_output="a" * n)]),
-        (8, lambda n: [talk(items=[{"message": "a", "max_parallel": n} | {"type": "scripted", "scripted_steps": [{"step_id": "s"}]}])]),
+        (
+            8,
+            lambda n: [
+                talk(
+                    items=[
+                        {"message": "a", "max_parallel": n} | {"type": "scripted", "scripted_steps": [{"step_id": "s"}]}
+                    ]
+                )
+            ],
+        ),
         (5000, lambda n: [talk(f"a{i}") for i in range(n - 1)]),
         (40, lambda n: {"notes": nested(n)}),
         (200, lambda n: {VARIABLES: {"groups": [{"name": f"g{i}"} for i in range(n)]}}),
         (5 * 2**20, lambda n: {VARIABLES: "{}".ljust(n)}),
     ],
-)  # fmt: skip
+)
 def test_each_limit(tmp_path, limit, make):
     def check(size):
         made = make(size)
@@ -352,7 +383,28 @@ def places(value):
         yield from places(value[key])
 
 
-JUNK = [None, True, -1, 0, 1.5, 10**30, "", " ", "\0", "..", "é" * 300, "{{", "{{X}}", "$[", [], [[]], [None], [1], {}, {"": {}}]  # fmt: skip
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1.5,
+    10**30,
+    "",
+    " ",
+    "\0",
+    "..",
+    "é" * 300,
+    "{{",
+    "{{X}}",
+    "$[",
+    [],
+    [[]],
+    [None],
+    [1],
+    {},
+    {"": {}},
+]
 FIELDS = sorted({name for model in vars(written).values() for name in getattr(model, "model_fields", ())})
 
 

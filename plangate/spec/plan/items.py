@@ -1,6 +1,5 @@
 """Written schemas and items into the models that run, and the stores that they declare."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
@@ -126,20 +125,20 @@ def _calls(
     distinct("call id", ((source.id, source.at / "id") for source in sources))
     for id, source in zip(_ids(sources, "call"), sources, strict=True):
         if script := script_for(source):
-            call = models.Call(id=id, script=script, parameters=json.loads(json.dumps(source.parameters)))
+            call = models.Call(id=id, script=script, parameters=source.parameters and source.plain["parameters"])
             _check_call(workspace, source, call)
             yield call
 
 
 def _check_call(workspace: Workspace, source: written.Call, call: models.Call) -> None:
-    spelled = json.dumps(call.parameters, ensure_ascii=False)
+    both = (call.parameters, call.script.parameters)
 
     def launch(_: str, variables: text.Variables) -> None:
-        given = text.fill_all(call.parameters, variables, text.fill)
-        if workspace.answers.isdisjoint(text.VARIABLE.findall(spelled)):
-            call.script.arguments(given)
+        given, declared = text.fill_all(both, variables, text.fill)
+        if workspace.answers.isdisjoint(text.VARIABLE.findall(repr(both))):
+            call.script.model_copy(update={"parameters": declared}).arguments(given)
 
-    workspace.check(source.at / "parameters", spelled, launch)
+    workspace.check(source.at / "parameters", repr(both), launch)
 
 
 def access(step: models.BaseStep, source: written.Step, config: written.AgentConfig | None) -> dict[Store, Access]:
@@ -161,9 +160,7 @@ def access(step: models.BaseStep, source: written.Step, config: written.AgentCon
         locked = store == "learnings" and config is not None and config.lock_learnings
         result[store] = "none" if level == "none" else "read" if level == "read" or locked else "write"
         if store in outputs and result[store] != "write":
-            (source.at / "context_output").report(
-                f"An output is in {store}/, which the step's config makes unwritable."
-            )
+            (source.at / "context_output").report(f"An output is in {store}/, which the config makes unwritable.")
         if store in inputs and result[store] == "none":
             (source.at / "context_dependencies").report(f"An input is in {store}/, but {store}_access is 'none'.")
     return result

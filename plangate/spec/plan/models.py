@@ -9,8 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from plangate.spec.errors import InputError, did_you_mean
 from plangate.spec.plan import text
-from plangate.spec.plan.matching import compile_query
-from plangate.spec.plan.parameters import parameter_problems
+from plangate.spec.plan.matching import compile_query, parameter_problems
 from plangate.spec.plan.problems import PlanError, Problem
 from plangate.spec.plan.text import Name, Names, Pattern, Query, Sql, Text, Texts, Variables
 
@@ -76,7 +75,7 @@ class Config(Frozen):
     """A step's entry in step_config.json. `tools` holds `server:tool` or `server:*`, for each of `servers`."""
 
     provider: str | None = None
-    model: str | None = None
+    model: Annotated[str | None, text.fill] = None
     tier: Literal[1, 2, 3] | None = None
     max_turns: int = 500
     servers: tuple[str, ...] = ()
@@ -185,7 +184,7 @@ class Script(BaseStep):
     type: Literal["script"] = "script"
     path: Path
     runs_in_own_folder: bool = False
-    parameters: dict[str, Any] | None = None
+    parameters: Annotated[dict[str, Any] | None, text.fill] = None
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The value of STEP_PARAMS_JSON: `given` and the defaults. An InputError lists all that is wrong."""

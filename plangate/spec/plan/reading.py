@@ -153,7 +153,8 @@ def read(model: type[W], path: Path, at: Place, bare_list: str = "") -> W | None
         document = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_Object)
         _locate(document, at, 0)
     except json.JSONDecodeError as error:
-        at.report(f"Not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}.")
+        advice = "JSON has no comments, code fences or trailing commas." if error.doc.strip() else "The file is empty."
+        at.report(f"Not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. {advice}")
     except UnicodeError:
         at.report("Not valid UTF-8 text. Save it as UTF-8.")
     except RecursionError:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from plangate.spec.plan import items, models, text, written
+from plangate.spec.plan.matching import schema_problem
 from plangate.spec.plan.models import END
-from plangate.spec.plan.parameters import schema_problem
 from plangate.spec.plan.problems import Place, PlanError
 from plangate.spec.plan.workspace import Workspace, distinct
 
@@ -37,14 +37,18 @@ class Steps:
             return None
         entry = self.workspace.configs.get(id) or self.workspace.configs.get(source.id)
         config = (entry and entry.agent_configs) or source.agent_configs
-        gates = [items.schema(self.workspace, each and each.validation_schema) for each in (source, entry)]
+        gate = items.schema(self.workspace, source.validation_schema)
+        if entry and entry.validation_schema:
+            gate = items.schema(self.workspace, entry.validation_schema)
+            if gate and kind in _TOP_LEVEL_ONLY:
+                (entry.at / "validation_schema").report(f"A {kind} step has no gate.")
         common: dict[str, Any] = {
             "id": id,
             "title": source.title,
             "description": source.description,
             "dependencies": self.workspace.names(source.at / "context_dependencies", source.context_dependencies),
             "outputs": self.workspace.names(source.at / "context_output", source.context_output),
-            "validation_schema": gates[bool(entry and entry.validation_schema)],
+            "validation_schema": gate,
             "config": self.workspace.config(config, bool(entry and entry.critic)),
             "next_step_id": self._target(source.at / "next_step_id", following and source.next_step_id, following),
         }
@@ -55,8 +59,6 @@ class Steps:
                 (source.at / "context_dependencies" / index).unknown("step", maker, self.top)
         step: models.Step | None
         if kind in _TOP_LEVEL_ONLY:
-            if entry and entry.validation_schema and common["validation_schema"]:
-                (entry.at / "validation_schema").report(f"A {kind} step has no gate.")
             step = self._human(source, common) if kind == "human_input" else self._routing(source, common)
         else:
             step = self._worker(source, kind, common, config, callers)
@@ -99,11 +101,12 @@ class Steps:
         mode = config and config.declared_execution_mode
         scripted = mode in ("scripted", "learn_code")
         if kind == "scripted" or (kind == "regular" and (scripted or not mode)):
-            ids, layout = (common["id"], source.id), self.workspace.layout
+            ids, layout, parameters = (common["id"], source.id), self.workspace.layout, _parameters(source)
+            self.workspace.check(source.at, repr(parameters), lambda _, v: text.fill_all(parameters, v, text.fill))
             if path := self.workspace.script(ids, layout):
-                return models.Script(**common, path=path, runs_in_own_folder=layout > 0, parameters=_parameters(source))
+                return models.Script(**common, path=path, runs_in_own_folder=layout > 0, parameters=parameters)
             misplaced = self.workspace.script(ids, not layout)
-            if misplaced or scripted or kind == "scripted" or _parameters(source):
+            if misplaced or scripted or kind == "scripted" or parameters:
                 hint = f" Or set code_layout_version to {int(not layout)} in workflow.json." if misplaced else ""
                 source.at.report(f"The script {'code' if layout else 'learnings'}/{ids[0]}/main.py is missing.{hint}")
                 return None
@@ -120,12 +123,8 @@ class Steps:
         own = items.items(self.workspace, sources, common["validation_schema"], lambda call: self._called(call, source))
         distinct("route id", ((route.route_id, route.at / "route_id") for route in source.predefined_routes))
         routes = [self._route(route, source, (*callers, source.id)) for route in source.predefined_routes]
-        return models.Conversation(
-            **common,
-            items=tuple(own),
-            routes=tuple(filter(None, routes)),
-            orchestrator=kind in _ORCHESTRATORS or bool(routes),
-        )
+        common["orchestrator"] = kind in _ORCHESTRATORS or bool(routes)
+        return models.Conversation(**common, items=tuple(own), routes=tuple(filter(None, routes)))
 
     def _orphan(self, at: Place, id: str, caller: written.Step) -> written.Step | None:
         orphan = self.orphans.get(id)

@@ -87,7 +87,7 @@ def printed(value: object) -> str:
         return value.decode(errors="replace")
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return str(value) if type(value) in (str, int) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
 def fill_name(name: str, variables: Variables) -> str:

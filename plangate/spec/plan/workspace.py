@@ -14,7 +14,7 @@ from plangate.spec.plan.problems import Place, Problem
 from plangate.spec.plan.reading import W, Written, read
 
 MAX_GROUPS = 200
-_TIERS = {"high": 1, "medium": 2, "low": 3}
+_TIERS: dict[str | None, Any] = {"high": 1, "medium": 2, "low": 3}
 # Custom tools that stand for the file and command tools which every step has.
 _OWN_TOOLS = ("*", "execute_shell_command", "diff_patch_workspace_file", "read_workspace_file", "list_workspace_files")
 
@@ -162,21 +162,19 @@ class Workspace:
                 (source.at / "enabled_skills" / index).unknown("skill", skill, known, "It needs skills/NAME/SKILL.md.")
         tools = self._tools(source)
         llm = source.execution_llm
-        return Config.model_validate(
-            {
-                "provider": (llm and llm.provider) or None,
-                "model": llm and llm.model_id,
-                "tier": _TIERS.get(source.execution_tier or ""),
-                "max_turns": source.execution_max_turns or Config().max_turns,
-                "servers": tuple(dict.fromkeys(tool.partition(":")[0] for tool in tools)),
-                "tools": tools,
-                "skills": tuple(dict.fromkeys(source.enabled_skills)),
-                "read_paths": self.names(source.at / "additional_read_paths", source.additional_read_paths),
-                "learning_objective": source.learning_objective.strip(),
-                "knowledgebase_contribution": source.knowledgebase_contribution.strip(),
-                "parallel_tools": not source.disable_parallel_tool_execution,
-                "critic": critic or source.critic,
-            }
+        return Config(
+            provider=(llm.provider or None) if llm else None,
+            model=llm.model_id if llm else None,
+            tier=_TIERS.get(source.execution_tier),
+            max_turns=source.execution_max_turns or Config().max_turns,
+            servers=tuple(dict.fromkeys(tool.partition(":")[0] for tool in tools)),
+            tools=tools,
+            skills=tuple(dict.fromkeys(source.enabled_skills)),
+            read_paths=self.names(source.at / "additional_read_paths", source.additional_read_paths),
+            learning_objective=source.learning_objective.strip(),
+            knowledgebase_contribution=source.knowledgebase_contribution.strip(),
+            parallel_tools=not source.disable_parallel_tool_execution,
+            critic=critic or source.critic,
         )
 
     def _tools(self, source: written.AgentConfig) -> tuple[str, ...]:

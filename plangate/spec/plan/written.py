@@ -262,7 +262,7 @@ class Llm(Written):
         "base_url|api_key|temperature": "Endpoints and their options come from the settings.",
     }
     provider: str = ""
-    model_id: str = ""
+    model_id: Text = ""
 
 
 StoreAccess = Literal["none", "read", "write", "read-write"] | None
