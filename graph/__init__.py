@@ -1,1 +1,1 @@
-"""State and wiring: the agent loop, the workflow and Studio's entry points."""
+"""Wiring: the agent loop, teams and workflows as graphs, and Studio's entry points."""

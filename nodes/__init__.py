@@ -1,1 +1,1 @@
-"""The nodes of the graphs, one to a file."""
+"""One file per node, named after it. A node takes its agent's scope and state, and returns an update."""

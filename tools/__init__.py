@@ -1,1 +1,1 @@
-"""What a model can call, one family to a file."""
+"""What a model can call, one file per family."""

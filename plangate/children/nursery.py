@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -20,7 +20,7 @@ class Nursery:
     def __init__(self, fan_out: int, emit: Callable[..., None]) -> None:
         self.children: dict[str, Child] = {}  # ahead of the ledger
         self.scopes: dict[str, Any] = {}
-        self.asks: dict[str, Interrupt[Any]] = {}
+        self.asks: dict[str, Sequence[Interrupt[Any]]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slots, self._emit = asyncio.Semaphore(fan_out), emit
         self._fatal: BaseException | None = None
@@ -56,7 +56,7 @@ class Nursery:
             try:
                 await launch(child, after)
             except GraphInterrupt as asked:
-                self.asks |= {each.id: each for each in asked.args[0]}
+                self.asks[child["id"]] = asked.args[0]
                 return self._announce(child, "waiting")
             except Exception as error:
                 self._fatal = self._fatal or error

@@ -10,8 +10,9 @@ MAX_STEPS = 100
 MAX_EXECUTIONS = 2000
 
 
-def problems(steps: Sequence[Step], specialists: Collection[str], started: Collection[str]) -> Iterator[str]:
-    """Everything that is wrong. A step may depend on one of an earlier plan that has `started`."""
+def problems(steps: Sequence[Step], specialists: Collection[str], kept: Sequence[Step]) -> Iterator[str]:
+    """Everything that is wrong. A step may depend on one of an earlier plan that has started, and so is `kept`."""
+    started = {step["id"] for step in kept}
     if not steps:
         yield "The plan has no steps."
     if len(steps) > MAX_STEPS:
@@ -34,7 +35,7 @@ def problems(steps: Sequence[Step], specialists: Collection[str], started: Colle
         if twice := [item for item, count in Counter(step["for_each"]).items() if count > 1]:
             yield f"{place}: for_each repeats {twice[0]!r}."
     try:
-        in_order(steps)
+        in_order([*kept, *steps])
     except CycleError as error:
         yield f"The dependencies form a cycle: {' -> '.join(error.args[1])}."
 
@@ -49,8 +50,17 @@ def in_order(steps: Sequence[Step]) -> list[Step]:
     return [by_id[id] for id in sorter.static_order() if id in by_id]
 
 
+def step_named(steps: Sequence[Step], task_id: str) -> tuple[Step | None, str | None]:
+    """The step that a handover's label names, and the item too if it is written as `step:item`."""
+    for step in sorted(steps, key=lambda step: step["id"] != task_id):
+        item = task_id.removeprefix(f"{step['id']}:")
+        if step["id"] == task_id or (item != task_id and item in step["for_each"]):
+            return step, None if step["id"] == task_id else item
+    return None, None
+
+
 def executions(step: Step) -> Iterator[Child]:
-    base: Child = {"route": step["specialist"], "step": step["id"], "tier": step["preferred_tier"]}
+    base: Child = {"route": step["specialist"], "step": step["id"], "tier": step["preferred_tier"], "planned": True}
     if not step["for_each"]:
         yield base | {"task_id": step["id"], "instructions": step["task"], "check": step["check"]}
     for item in step["for_each"]:

@@ -83,7 +83,9 @@ async def within_cap(call: ModelCall, proceed: Proceed) -> Any:
 async def _load_spent(scope: Scope) -> None:
     session = scope.session
     if session.resumed:
-        session.spent = {name: list(counts) for name, counts in (await session.build.recorder.spent(session.id)).items()}
+        session.spent = {
+            name: list(counts) for name, counts in (await session.build.recorder.spent(session.id)).items()
+        }
 
 
 def _cost(scope: Scope) -> float:

@@ -14,6 +14,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from plangate.spec.errors import BusyError, StorageError
+from plangate.spec.settings import Settings
 
 CLEAN_UP_SECONDS = 2
 _holders: dict[str, Callable[[], bool]] = {}
@@ -49,7 +50,16 @@ async def hold(key: str, folder: Path | None, what: str, maybe_abandoned: Callab
         del _holders[key]
 
 
-async def place_of(saver: Any, home: Path) -> tuple[str, Path | None]:
+@asynccontextmanager
+async def hold_thread(
+    saver: Any, id: str, settings: Settings, maybe_abandoned: Callable[[], bool]
+) -> AsyncIterator[None]:
+    store, folder = await _place_of(saver, settings.home)
+    async with hold(f"{store}:{id}", folder, f"the thread {id!r}", maybe_abandoned):
+        yield
+
+
+async def _place_of(saver: Any, home: Path) -> tuple[str, Path | None]:
     """What tells this checkpointer's threads from another's, and where their lock files go."""
     if isinstance(saver, AsyncSqliteSaver):
         file = next(iter(await saver.conn.execute_fetchall("PRAGMA database_list")))[2]

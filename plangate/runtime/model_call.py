@@ -33,7 +33,9 @@ async def call_model(
     tools: Sequence[Mapping[str, Any]] = (),
 ) -> AIMessage:
     session = scope.session
-    call = ModelCall(AGENTS.get(purpose, scope.role.name), purpose, model, system, messages, tools, session.context, scope)
+    call = ModelCall(
+        AGENTS.get(purpose, scope.role.name), purpose, model, system, messages, tools, session.context, scope
+    )
     decorators = (*session.build.around_model, _pinned, _retried, within_cap, _recorded)
     return cast(AIMessage, await decorated(_send, decorators)(call))
 
@@ -82,18 +84,19 @@ async def _recorded(call: ModelCall, proceed: Proceed) -> Any:
             )
         )
         if reply is not None:
-            _bill(call, sent, cached or 0, received or 0)
+            bill(scope, usage)
 
 
-def _bill(call: ModelCall, sent: int | None, cached: int, received: int) -> None:
-    call.scope.unbilled.append(
+def bill(scope: Scope, usage: Mapping[str, Any]) -> None:
+    sent, received = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
+    scope.unbilled.append(
         {
-            "input_tokens": sent or 0,
-            "cached_tokens": cached,
+            "input_tokens": sent,
+            "cached_tokens": usage.get("input_token_details", {}).get("cache_read") or 0,
             "output_tokens": received,
-            "total_tokens": (sent or 0) + received,
+            "total_tokens": sent + received,
             "model_calls": 1,
-            "unreported_calls": int(sent is None),
+            "unreported_calls": int(not usage),
         }
     )
 

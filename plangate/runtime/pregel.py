@@ -1,11 +1,13 @@
 """Every private name of LangGraph that plangate uses. tests/test_pregel.py tests each one."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph.message import _messages_delta_reducer
+from langgraph.pregel._utils import is_xxh3_128_hexdigest
 
 CHECKPOINTER = "__pregel_checkpointer"
 READ = "__pregel_read"
@@ -59,6 +61,16 @@ def take_bare_answer(config: RunnableConfig) -> Any:
     """What an outer graph was resumed with, if it named no interrupt."""
     pad = config["configurable"].get(SCRATCHPAD)
     return pad.get_null_resume(True) if pad and config["configurable"].get(RESUMING) else None
+
+
+def names_interrupts(answer: Any) -> bool:
+    """Whether LangGraph takes this answer for a map from interrupt ids."""
+    return isinstance(answer, dict) and bool(answer) and all(is_xxh3_128_hexdigest(str(key)) for key in answer)
+
+
+def plain_node(run: Callable[..., Any], name: str) -> Runnable[Any, Any]:
+    """A node whose source LangGraph doesn't search for subgraphs, which is most of the time that compiling takes."""
+    return cast(Runnable[Any, Any], RunnableCallable(None, partial(run), name=name, trace=False))
 
 
 def edge(route: Callable[[Any], Any]) -> Runnable[Any, Any]:

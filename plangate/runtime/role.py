@@ -40,6 +40,7 @@ class Job:
     task = ""
     model: Any = None  # outranks the role's model and the tier
     max_calls: int | None = None
+    serial = False  # its tool calls run one at a time
     details: Mapping[str, Any] = {}
 
     async def item(self, scope: "Scope", state: State, after: list[int] | None) -> Item | None:
@@ -81,4 +82,5 @@ class Role:
     continues: bool = False  # calls share one conversation, and take turns
     # For a specialist that is no conversation of ours, such as a script or a user's graph.
     perform: Callable[["Scope", "RunnableConfig"], Awaitable[str]] | None = None
+    parameters: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None  # checks those of a handover
     graph: Any = None  # drawn in its place

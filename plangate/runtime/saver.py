@@ -1,12 +1,14 @@
 """Any checkpointer, as the loop needs it: async, and with errors that a person can act on."""
 
 import asyncio
+import copy
 import sqlite3
 from collections.abc import AsyncIterator
 from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
+from plangate.runtime.threads import background_loop
 from plangate.spec.errors import StorageError
 
 
@@ -50,3 +52,17 @@ class Saver(BaseCheckpointSaver[Any]):
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return self.inner.get_next_version(current, channel)
+
+
+def for_sync_call(saver: Any) -> tuple[Any, asyncio.AbstractEventLoop]:
+    """The checkpointer to use in a blocking call, and the event loop on which to run it."""
+    loop = getattr(saver, "loop", None)
+    if loop is None:
+        return saver, background_loop()
+    if loop.is_running() and loop is not asyncio._get_running_loop():
+        return saver, loop
+    # Its own loop has ended, or is the one that this call blocks, as in a notebook. Only its lock is tied to that.
+    if "twin" not in vars(saver):
+        twin = copy.copy(saver)
+        twin.lock, twin.loop, saver.twin = asyncio.Lock(), background_loop(), twin
+    return saver.twin, background_loop()

@@ -1,6 +1,8 @@
 """What nodes and decorators know besides the state: the build, the run, and one agent's part in it."""
 
 import asyncio
+import hashlib
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -10,10 +12,13 @@ from typing import Any, Literal, TypeVar, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.runtime import get_runtime
 
 from plangate.children.nursery import Nursery
 from plangate.models.catalog import Models
+from plangate.prompts import prompt, sections
 from plangate.record.recorder import Event, Outcome, Recorder, RunCompleted, RunStarted
+from plangate.runtime import threads
 from plangate.runtime.pregel import SCOPE
 from plangate.runtime.role import Job, Role, Tool
 from plangate.runtime.saver import Saver
@@ -22,6 +27,11 @@ from plangate.spec.settings import Settings
 
 T = TypeVar("T")
 Decorator = Callable[[Any, Callable[[Any], Awaitable[Any]]], Awaitable[Any]]
+HEADER_VALUE = re.compile(r"[!-~]([ -~]{0,254}[!-~])?")
+
+
+def short_id(seed: str, length: int = 12) -> str:
+    return hashlib.sha256(seed.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,9 @@ class Build:
     around_model: Sequence[Decorator]
     around_tool: Sequence[Decorator]
     loop: Callable[[bool], Any]  # the compiled loop, for an agent that may or may not hand work over
-    knowledge: Callable[["Scope"], Awaitable[Any]] | None = None
+    critic_tools: Sequence[Tool]
+    knowledge: Any  # a folder, a retriever, a function of the context, or None
+    kept: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -53,6 +65,28 @@ class Session:
     resumed: bool = False
     spent: dict[str, list[int]] = field(default_factory=dict)  # input, cached and output tokens by model
     shared: dict[Any, asyncio.Future[Any]] = field(default_factory=dict)
+
+    def attach(self, id: str, resumed: bool, opening_words: str = "") -> None:
+        """Called by the run's first node, which is the first to know these things."""
+        runtime = get_runtime()
+        self.id, self.resumed, self.context, self.write = id, resumed, runtime.context, runtime.stream_writer
+        # A caller that keeps the history itself has no thread, but each of its requests opens with the same words.
+        valid = HEADER_VALUE.fullmatch(self.thread_id)
+        self.affinity = self.thread_id if valid else short_id(self.thread_id or opening_words or id, 32)
+
+    async def chosen(self, option: Any) -> Any:
+        """An option of a team, which may be a function of the request's context."""
+        if not callable(option) or hasattr(option, "invoke") or hasattr(option, "take"):
+            return option
+        return await self.once(id(option), lambda: threads.call(option, self.context))
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self.shared.values():
+            task.cancel()
+        await asyncio.gather(*self.shared.values(), return_exceptions=True)
 
     async def once(self, key: object, make: Callable[[], Awaitable[T]]) -> T:
         """Make a thing once for all who ask. One who is stopped meanwhile doesn't spoil it, and a failure isn't kept."""
@@ -86,11 +120,17 @@ class Scope:
         self.result: tuple[Outcome, str] = ("completed", "")
         self.tools: Mapping[str, Tool] = role.tools
         self.offered: Sequence[Mapping[str, Any]] = ()
-        self.system = role.system
+        self.system = sections(role.system, self._catalog())
         self.unbilled: list[Usage] = []  # not yet in the state
         self.memo: dict[Any, Any] = {}
         self.deadline = float("inf")
-        self.begun = False
+        self.begun = self.ready = False
+
+    def _catalog(self) -> str | None:
+        if not self.delegates:
+            return None
+        catalog = "\n".join(f"- {name}: {role.description}".rstrip(": ") for name, role in self.delegates.items())
+        return sections(None if self.depth else prompt("planning"), prompt("delegating", catalog=catalog))
 
     def emit(self, type: str, /, **data: Any) -> None:
         """Tell the custom stream and the record."""
@@ -122,7 +162,9 @@ class Scope:
         await self.nursery.close()
         if self.begun:
             outcome, text = _outcome(error) if error else self.result
-            self.session.build.recorder.run_completed(RunCompleted(self.id, self.session.id, outcome, text, time.time()))
+            self.session.build.recorder.run_completed(
+                RunCompleted(self.id, self.session.id, outcome, text, time.time())
+            )
 
 
 def _outcome(error: BaseException) -> tuple[Outcome, str]:

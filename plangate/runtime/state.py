@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from plangate.runtime.pregel import append_messages
+from plangate.spec.errors import StorageError
 from plangate.spec.verdict import ValidationResult
 
 FORMAT = 1
@@ -48,6 +49,8 @@ class Child(TypedDict, total=False):
     step: str
     item: str
     check: str
+    planned: bool  # started by the runtime, not by a handover
+    parameters: dict[str, Any]
     after: list[str]
     conversation: str  # for a route that goes on where it left off: the execution that began it
     status: Status
@@ -64,11 +67,14 @@ class Turn(TypedDict, total=False):
     id: str
     start: int  # index of the turn's first message
     started: float
-    open: list[str]  # children that the model has not yet had a batch for
-    wait: bool  # a started plan is to be joined before the next model call
-    error: str  # why the turn failed
+    specialist: bool  # it hands work over without a plan
     # The rest starts afresh with each item.
+    open: list[str]  # children that the model has not yet had a batch for
+    run: list[str]  # steps of the plan that `spawn` is to start
+    wait: bool  # they are to be joined before the next model call
+    error: str  # why the turn failed
     cursor: list[int]
+    previous: list[int] | None
     item_start: int
     ask: bool  # the item needs the model
     checked: bool  # the item needs the validator
@@ -99,11 +105,15 @@ class Modelled(LastValue[Any]):
     __slots__ = ()
 
     def update(self, values: Sequence[Any]) -> bool:
-        return super().update([each.model_dump() if isinstance(each, BaseModel) else each for each in values])
+        return super().update([_plain(each) if isinstance(each, BaseModel) else each for each in values])
 
     def get(self) -> Any:
         value = super().get()
-        return None if value is None else self.typ.model_validate(value)
+        return None if value is None else self.typ.model_validate(value, strict=False)
+
+
+def _plain(model: BaseModel) -> Any:
+    return model.model_dump(mode="json", by_alias=True, round_trip=True)
 
 
 Messages = Annotated[list[AnyMessage], DeltaChannel(append_messages, snapshot_frequency=SNAPSHOT_EVERY)]
@@ -131,3 +141,13 @@ class State(Answer, total=False):
     children: Annotated[dict[str, Child], Ledger]
     # Written once, by a thread's first turn. If it is gone, so are other early writes.
     origin: Annotated[dict[str, Any], Ledger]
+
+
+def check_whole(state: Mapping[str, Any]) -> None:
+    if "turn" in state and not state["origin"]:
+        raise StorageError(
+            "This thread's history has a hole: earlier checkpoints were deleted, and later ones are built on them. "
+            "Restore them or start a new thread, and delete only whole threads."
+        )
+    if (version := state["origin"].get("format", {}).get("version", FORMAT)) > FORMAT:
+        raise StorageError(f"This thread has format {version}, and this plangate reads up to {FORMAT}. Upgrade it.")

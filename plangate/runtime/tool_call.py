@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from langchain_core.messages import ToolCall as Requested
@@ -78,6 +78,13 @@ def _result(call: ToolCall, text: str, failed: bool) -> ToolMessage:
         artifact={"whole": text, "artifact": call.artifact} if long else call.artifact,
         additional_kwargs={"plangate": call.mark} if call.mark else {},
     )
+
+
+def unknown_tool(known: Iterable[str]) -> Proceed:
+    async def refuse(call: ToolCall) -> str:
+        raise ToolError(prompt("unknown_tool", name=call.name, known=", ".join(known) or "none"))
+
+    return refuse
 
 
 def page_size(scope: Scope) -> int:

@@ -24,7 +24,7 @@ DECISIONS = ["approve", "edit", "reject"]
 async def never_twice(call: ToolCall, proceed: Proceed) -> Any:
     """Notes alternate between a start and a pause for a person, so an odd number means that it was cut off."""
     if (saver := call.scope.session.saver) and call.scope.session.resumed:
-        saved = await saver.aget_tuple(_here())
+        saved = await saver.aget_tuple(here())
         notes = sum(channel == JOURNAL and value == call.id for _, channel, value in saved.pending_writes or ())
         call.scope.memo["notes", call.id] = notes
         if notes % 2:
@@ -47,10 +47,10 @@ async def _note(call: ToolCall) -> None:
     if saver := call.scope.session.saver:
         number = call.scope.memo["notes", call.id] = call.scope.memo.get(("notes", call.id), 0) + 1
         task_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{call.id}/{number}")
-        await saver.aput_writes(_here(), [(JOURNAL, call.id)], str(task_id))
+        await saver.aput_writes(here(), [(JOURNAL, call.id)], str(task_id))
 
 
-def _here() -> Any:
+def here() -> Any:
     config, info = get_config(), get_runtime().execution_info
     return location(config, namespace(config), info and info.checkpoint_id)
 
@@ -125,5 +125,4 @@ async def take_snapshot(scope: Scope, label: str) -> str:
     id = "+".join([str(await threads.call(each.take, label)) for each in await scope.job.snapshotters(scope)])
     if id:
         scope.emit("snapshot", id=id, label=label)
-        scope.memo.setdefault("first snapshot", id)
     return id

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class ToolError(Exception):
@@ -34,6 +35,12 @@ class BudgetError(PlangateError):
 
 class StepError(PlangateError):
     """A workflow step failed. The run goes on from that step once the cause is fixed."""
+
+
+def explain(error: Any) -> str:
+    """A pydantic error on one line, without the values."""
+    found = [(".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()[:20]]
+    return "; ".join(f"{place}: {message}" if place else message for place, message in found)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

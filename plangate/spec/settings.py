@@ -74,6 +74,11 @@ class Settings(BaseSettings):
     max_run_cost: PositiveFloat | None = None
     prices: dict[str, Price] = {}
 
+    @property
+    def private_paths(self) -> tuple[Path, ...]:
+        """Closed to agents even inside their workspace: other conversations, and keys."""
+        return self.home, Path(".env")
+
     @field_validator("base_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:

@@ -1,0 +1,129 @@
+"""The compiled graph that users get. Every way to run it goes through `astream`, which owns all that the run starts."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import merge_configs
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.types import Command
+
+from plangate.graph.loop import loop
+from plangate.models.catalog import Models
+from plangate.record import open_recorder
+from plangate.record.recorder import Recorder
+from plangate.runtime import pregel
+from plangate.runtime.locks import hold_thread
+from plangate.runtime.saver import Saver, for_sync_call
+from plangate.runtime.scope import Build, Decorator, Scope, Session
+from plangate.runtime.threads import iterate
+from plangate.spec.errors import InputError
+from plangate.spec.settings import Settings
+from plangate.tools.knowledge import search_knowledge
+from plangate.tools.toolbox import built_in
+from plangate.tools.verdict import submit_verdict
+
+NO_LIMIT = 10**9  # steps: budgets end a run, with a report
+
+
+def new_build(
+    settings: Settings | None,
+    recorder: Recorder | None,
+    around_model: Sequence[Decorator],
+    around_tool: Sequence[Decorator],
+    knowledge: Any,
+) -> Build:
+    settings = settings or Settings()
+    database = settings.database_url and settings.database_url.get_secret_value()
+    recorder = recorder or open_recorder(settings.home, database or None)
+    critic_tools = built_in(search_knowledge), built_in(submit_verdict)
+    models = Models(settings)
+    models[settings.model]  # making a client reads files, which a server forbids while it runs a graph
+    return Build(settings, models, recorder, around_model, around_tool, loop, critic_tools, knowledge)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a team's graph and a workflow's differ at the top."""
+
+    build: Build
+    scope: Callable[[Session], Scope]
+    admit: Callable[[Any], Any]  # checks new input, before any of it is stored
+    spare_saver: Callable[[], Any] | None = None  # for a run that has no checkpointer
+
+
+class Root(CompiledStateGraph[Any, Any, Any, Any]):
+    def __init__(self, *, kind: Kind, **attributes: Any) -> None:
+        super().__init__(**attributes)
+        self.kind = kind
+
+    @classmethod
+    def of(cls, compiled: Any, kind: Kind) -> "Root":
+        return cls(kind=kind, **{key: value for key, value in vars(compiled).items() if key != "__orig_class__"})
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:  # type: ignore[override]
+        config = ensure_config(config)
+        saver, event_loop = for_sync_call(self._saver(config))
+        config = pregel.configured(config, {pregel.CHECKPOINTER: saver} if saver else {})
+        return iterate(self.astream(input, config, **options), event_loop)
+
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncGenerator[Any]:  # type: ignore[override]
+        config = ensure_config(merge_configs(self.config, config) if self.config else config)
+        if input is not None and not isinstance(input, Command):
+            input = self.kind.admit(input)
+        inner, thread_id, paused = self._saver(config), config["configurable"].get("thread_id"), False
+        if inner and thread_id is None:
+            raise InputError('A graph with a checkpointer needs a thread: pass {"configurable": {"thread_id": "..."}}.')
+        async with AsyncExitStack() as exits:
+            build = self.kind.build
+            if inner and not pregel.is_nested(config):
+                await exits.enter_async_context(hold_thread(inner, str(thread_id), build.settings, lambda: paused))
+            exits.push_async_callback(build.recorder.flush)
+            inner = inner or (self.kind.spare_saver and self.kind.spare_saver())
+            saver = Saver(inner) if inner else None
+            caller = config.get("metadata", {}).get("plangate")
+            session = Session(build, saver, "" if thread_id is None else str(thread_id), caller, exits)
+            scope = self.kind.scope(session)
+            scope.result = "waiting", ""  # until a node says how it ended
+            config = pregel.configured(config, {pregel.SCOPE: scope}) | {"recursion_limit": NO_LIMIT}
+            if saver:
+                config = pregel.configured(config, {pregel.CHECKPOINTER: saver, "thread_id": session.thread_id})
+                input, config = await self._addressed(input, config)
+                options["durability"] = "sync"  # a write starts only after the step before it is stored
+            async with session, scope, aclosing(super().astream(input, config, **options)) as stream:  # type: ignore[type-var]
+                async for item in stream:
+                    paused = True
+                    yield item
+                    paused = False
+
+    def _saver(self, config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
+        saver = config["configurable"].get(pregel.CHECKPOINTER, self.checkpointer)
+        if self.checkpointer is False or not isinstance(saver, BaseCheckpointSaver):
+            return None
+        return saver.inner if isinstance(saver, Saver) else saver
+
+    async def _addressed(self, input: Any, config: RunnableConfig) -> tuple[Any, RunnableConfig]:
+        """Give a bare answer the id of the one question that waits. Otherwise any child could take it."""
+        nested = pregel.is_nested(config)
+        answer = pregel.take_bare_answer(config) if nested else input.resume if isinstance(input, Command) else None
+        if answer is None:
+            return input, config
+        waiting = [each.id for each in (await self.aget_state(config)).interrupts]
+        if pregel.names_interrupts(answer):
+            if unknown := [id for id in answer if id not in waiting]:
+                raise InputError(
+                    f"No request {unknown[0]} waits for an answer. Waiting: {', '.join(waiting) or 'none'}."
+                )
+            return input, config
+        if len(waiting) != 1:
+            raise InputError(
+                f"{len(waiting)} requests wait for an answer. Name each by its interrupt id: Command(resume={{id: answer}})."
+                if waiting
+                else "No request waits for an answer on this thread. To go on after a crash, pass None as the input."
+            )
+        if nested:
+            return input, pregel.configured(config, {pregel.RESUME_MAP: {waiting[0]: answer}})
+        return Command(resume={waiting[0]: answer}, update=input.update, goto=input.goto), config

@@ -1,0 +1,58 @@
+"""What happens around every node: its agent's scope is made ready, its children are running, its calls are billed."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.runtime import get_runtime
+
+from plangate.children.execution import ensure
+from plangate.nodes.next_item import next_item, open_turn
+from plangate.runtime.messages import is_request
+from plangate.runtime.pregel import plain_node, read_state
+from plangate.runtime.scope import Scope, scope_of, short_id
+from plangate.runtime.state import State, Update, add_usage, check_whole
+from plangate.tools.toolbox import equip
+
+KEYS = list(State.__annotations__)
+
+
+def node(run: Callable[..., Awaitable[Update]]) -> Any:
+    async def visit(given: Any, config: RunnableConfig) -> Update:
+        scope, is_call = scope_of(config), isinstance(given, str)
+        state: State = read_state(config, KEYS) if is_call else given
+        opening = Update()
+        if not scope.ready:
+            opening = await scope.session.once((scope, "ready"), lambda: _enter(scope, state, run is next_item))
+            state = cast(State, {**state, **opening})
+        scope.state = state
+        if run is not next_item and (ids := state["turn"].get("open")):
+            ensure(scope, state["children"], ids, config)
+        scope.nursery.raise_fatal()
+        if is_call:  # calls run side by side, so they may not write what only one node may
+            return await run(scope, state, given)
+        update = opening | await run(scope, state)
+        if scope.unbilled:
+            update["usage"] = add_usage(update.get("usage") or state.get("usage"), *scope.unbilled)
+            scope.state, scope.unbilled = state | {"usage": update["usage"]}, []
+        return update
+
+    return plain_node(visit, run.__name__)
+
+
+async def _enter(scope: Scope, state: State, at_start: bool) -> Update:
+    """The first node of a run may be any node, since the run may have been resumed, forked or edited."""
+    check_whole(state)
+    opening, task, turn = Update(), scope.job.task, state.get("turn")
+    if scope.kind == "turn":
+        messages, info = state["messages"], get_runtime().execution_info
+        scope.id = turn["id"] if turn and not at_start else short_id(str(info and info.task_id))
+        scope.session.attach(scope.id, resumed=not at_start, opening_words=str(messages[0].text) if messages else "")
+        scope.conversation = scope.session.thread_id or scope.id
+        task = next((str(each.text) for each in reversed(messages) if is_request(each)), "")
+        if not (turn or at_start):
+            opening = {key: value for key, value in (await open_turn(scope, state))[0].items() if key != "messages"}
+    scope.begin(task)
+    await equip(scope)
+    scope.ready = True
+    return opening

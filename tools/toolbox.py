@@ -1,0 +1,44 @@
+"""Puts an agent's tools together."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from plangate.runtime.role import Tool
+from plangate.runtime.scope import Scope
+from plangate.spec.errors import InputError
+from plangate.tools import delegation
+from plangate.tools.functions import as_tool
+from plangate.tools.results import read_result
+
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+RESERVED = {delegation.PLAN, *delegation.HANDOVERS, *delegation.WATCHING, "read_result", "submit_verdict"}
+built_in = cache(as_tool)
+
+
+def toolbox(place: str, own: Iterable[Any], given: Iterable[Any], made: dict[int, Tool]) -> dict[str, Tool]:
+    """An agent's own tools and the built-in ones that it is given. `made` saves converting a shared tool again."""
+    tools = {each.name: each for each in map(built_in, given)}
+    for index, target in enumerate(own):
+        try:
+            tool = made[id(target)] = made.get(id(target)) or as_tool(target)
+        except Exception as error:
+            raise InputError(f"{place}: tools[{index}] is no usable function or LangChain tool: {error}") from error
+        if not NAME.fullmatch(tool.name):
+            raise InputError(f"{place}: tools[{index}] is named {tool.name!r}. Use up to 64 letters, digits, _ or -.")
+        if tool.name in tools or tool.name in RESERVED:
+            raise InputError(f"{place}: tools[{index}] is a duplicate: two tools are named {tool.name!r}. Rename one.")
+        tools[tool.name] = tool
+    return tools
+
+
+async def equip(scope: Scope) -> None:
+    """Settle what this execution may call, and what its model is shown."""
+    role = scope.role
+    tools = {**(await role.more_tools(scope) if role.more_tools else {}), **role.tools}
+    if tools:
+        tools["read_result"] = built_in(read_result)
+    scope.tools = tools | (delegation.WATCHING if scope.delegates else {})
+    schemas = [*(each.schema for each in scope.tools.values()), *delegation.offered(scope)]
+    scope.offered = sorted(schemas, key=lambda schema: schema["function"]["name"])
