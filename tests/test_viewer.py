@@ -1,5 +1,6 @@
 """The viewer over HTTP, on real runs against the scripted server."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -33,6 +34,7 @@ def record_turn(extra="", pace=0.0):
     @tool(effect="read")
     async def read_contract(name: str) -> str:
         """Read one supplier's contract."""
+        await asyncio.sleep(pace * 0.6)
         return f"{name}, section 7: either party may end this agreement with 90 days of notice.{extra}"
 
     def specialist(request):
