@@ -28,7 +28,8 @@ def wire(specialists: Mapping[str, Any] | None) -> StateGraph[Any, Any, Any, Any
     """With None, an agent that hands nothing over."""
     graph = StateGraph(State, input_schema=Request, output_schema=Answer)
     delegating = specialists is not None
-    for run in next_item, orchestrator, tools, validator, reviser, *((plan_gate, spawn, join) if delegating else ()):
+    nodes: list[Any] = [next_item, orchestrator, tools, validator, reviser]
+    for run in nodes + ([plan_gate, spawn, join] if delegating else []):
         graph.add_node(run.__name__, node(run))
 
     def branch(source: str, route: Any, *targets: str) -> None:

@@ -64,17 +64,17 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
     def of(cls, compiled: Any, kind: Kind) -> "Root":
         return cls(kind=kind, **{key: value for key, value in vars(compiled).items() if key != "__orig_class__"})
 
-    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:  # type: ignore[override]
+    def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
         config = ensure_config(config)
         saver, event_loop = for_sync_call(self._saver(config))
         config = pregel.configured(config, {pregel.CHECKPOINTER: saver} if saver else {})
         return iterate(self.astream(input, config, **options), event_loop)
 
-    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncGenerator[Any]:  # type: ignore[override]
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncGenerator[Any]:
         config = ensure_config(merge_configs(self.config, config) if self.config else config)
-        if input is not None and not isinstance(input, Command):
-            input = self.kind.admit(input)
         inner, thread_id, paused = self._saver(config), config["configurable"].get("thread_id"), False
+        if not (isinstance(input, Command) or (input is None and inner)):
+            input = self.kind.admit(input or {})
         if inner and thread_id is None:
             raise InputError('A graph with a checkpointer needs a thread: pass {"configurable": {"thread_id": "..."}}.')
         async with AsyncExitStack() as exits:
@@ -120,7 +120,7 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
             return input, config
         if len(waiting) != 1:
             raise InputError(
-                f"{len(waiting)} requests wait for an answer. Name each by its interrupt id: Command(resume={{id: answer}})."
+                f"{len(waiting)} requests wait for an answer. Give each id: Command(resume={{id: answer}})."
                 if waiting
                 else "No request waits for an answer on this thread. To go on after a crash, pass None as the input."
             )

@@ -75,7 +75,7 @@ def _role(team: Team, place: str, agent: Agent, made: dict[int, Tool]) -> Role:
     given += SNAPSHOTS if has_files or team.snapshotter is not None else ()
     role.tools, role.model = toolbox(place, agent.tools, given, made), agent.model
     leads = agent is team.orchestrator
-    schema = team.reply and orjson.dumps(team.reply.model_json_schema()).decode()
+    schema = orjson.dumps(team.reply.model_json_schema()).decode() if team.reply and leads else None
     role.system = sections(
         prompt("agent", name=agent.name, instructions=agent.instructions),
         prompt("knowledge") if has_knowledge else None,

@@ -21,7 +21,7 @@ async def next_item(scope: Scope, state: State) -> Update:
     elif "error" in turn:  # a failed step is resumed at the item that failed
         after = turn["previous"]
     scope.state = state | {"turn": turn}
-    kept: Any = {key: turn[key] for key in ("id", "start", "started", "specialist") if key in turn}  # type: ignore[literal-required]
+    kept: Any = {key: turn[key] for key in ("id", "start", "started", "specialist") if key in turn}
     if (item := await scope.job.item(scope, scope.state, after)) is None:
         return update | {"turn": kept | {"ask": False, "checked": False, "last": True}}
     scope.restart_clock()

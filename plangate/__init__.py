@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from plangate.graph.team import build_graph
+    from plangate.graph.workflow import build_workflow
     from plangate.record.recorder import Recorder
     from plangate.runtime.calls import ModelCall, ToolCall
     from plangate.spec.errors import (
@@ -43,6 +44,7 @@ __all__ = [
     "ToolError",
     "ValidationResult",
     "build_graph",
+    "build_workflow",
     "load_plan",
     "tool",
 ]

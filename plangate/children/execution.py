@@ -105,8 +105,9 @@ async def _converse(scope: Scope, child: Child, config: RunnableConfig) -> Child
 
 async def converse(scope: Scope, config: RunnableConfig) -> State:
     """Run an agent's loop to its end. Its first message comes from its job."""
-    scope.state = await scope.session.build.loop(bool(scope.delegates)).ainvoke({}, config)
-    return scope.state
+    state: State = await scope.session.build.loop(bool(scope.delegates)).ainvoke({}, config)
+    scope.state = state
+    return state
 
 
 async def _place_in_conversation(parent: Scope, child: Child, where: RunnableConfig) -> tuple[bool, str | None, bool]:

@@ -8,12 +8,15 @@ from plangate.runtime.scope import Scope, scope_of
 
 
 async def knowledge_of(scope: Scope) -> Knowledge | None:
-    return await scope.session.once("knowledge", lambda: _refreshed(scope))
+    """Refreshed for each turn or step, since a step may add to it."""
+    if "search_knowledge" not in scope.tools:
+        return None
+    return await scope.session.once((scope.top.id, "knowledge"), lambda: _refreshed(scope))
 
 
 async def _refreshed(scope: Scope) -> Knowledge | None:
     build = scope.session.build
-    if (source := await scope.session.chosen(build.knowledge)) is None:
+    if (source := await scope.session.chosen(build.knowledge, scope.top.id)) is None:
         return None
     if source is not build.knowledge or (knowledge := build.kept.get("knowledge")) is None:
         knowledge = open_knowledge(source, build.settings.home, _embedder(build.settings.embedding_model))
@@ -40,5 +43,5 @@ def _embedder(name: str | None) -> Embedder | None:
 
 
 def shown(passage: Passage) -> str:
-    place = " | ".join(filter(None, [passage.heading, passage.page and f"page {passage.page}"]))
+    place = " | ".join(filter(None, [passage.heading, f"page {passage.page}" if passage.page else ""]))
     return data(f"{place}\n{passage.text}".strip(), passage.source)

@@ -157,7 +157,7 @@ class Endpoint(BaseChatOpenAI):
 async def _tell(listener: AsyncCallbackManagerForLLMRun, text: str, thought: str) -> None:
     # The id is the one that LangChain gives the whole reply, so that streams don't show it twice.
     extra = {"reasoning_content": thought} if thought else {}
-    chunk = AIMessageChunk(text, additional_kwargs=extra, id=reply_id(listener))
+    chunk = AIMessageChunk(content=text, additional_kwargs=extra, id=reply_id(listener))
     await listener.on_llm_new_token(text, chunk=ChatGenerationChunk(message=chunk))
 
 

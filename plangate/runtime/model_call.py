@@ -74,13 +74,24 @@ async def _recorded(call: ModelCall, proceed: Proceed) -> Any:
         raise
     finally:
         usage = (reply and reply.usage_metadata) or {}
-        sent, received = usage.get("input_tokens"), usage.get("output_tokens")
-        cached = usage.get("input_token_details", {}).get("cache_read")
-        conversation = scope.conversation if call.purpose == "agent" else f"{scope.conversation}/{call.purpose}"
         scope.session.build.recorder.model_call(
             ModelCalled(
-                *(scope.id, scope.session.id, call.agent, call.purpose, conversation, call.model_name),
-                *(call.system, call.tools, call.messages, reply, problem, sent, received, cached, started, time.time()),
+                run_id=scope.id,
+                root_id=scope.session.id,
+                agent=call.agent,
+                purpose=call.purpose,
+                conversation=scope.conversation + ("" if call.purpose == "agent" else f"/{call.purpose}"),
+                model=call.model_name,
+                system=call.system,
+                tools=call.tools,
+                messages=call.messages,
+                reply=reply,
+                error=problem,
+                input_tokens=usage.get("input_tokens"),
+                output_tokens=usage.get("output_tokens"),
+                cached_tokens=usage.get("input_token_details", {}).get("cache_read"),
+                started=started,
+                ended=time.time(),
             )
         )
         if reply is not None:

@@ -26,7 +26,7 @@ def mended(scope: Scope, reply: AIMessage, history: Sequence[BaseMessage]) -> tu
         if "call ids" not in scope.memo:
             scope.memo["call ids"] = {each.tool_call_id for each in history if isinstance(each, ToolMessage)}
         added = with_sound_calls(reply, scope.memo["call ids"])
-        return added, len(added) > len(reply.tool_calls + reply.invalid_tool_calls)  # type: ignore[operator]
+        return added, len(added) > len(reply.tool_calls + reply.invalid_tool_calls)
     text = str(reply.text)
     if not text.strip():
         return [notice(prompt("empty_reply"))], True

@@ -74,11 +74,11 @@ class Session:
         valid = HEADER_VALUE.fullmatch(self.thread_id)
         self.affinity = self.thread_id if valid else short_id(self.thread_id or opening_words or id, 32)
 
-    async def chosen(self, option: Any) -> Any:
+    async def chosen(self, option: Any, occasion: str = "") -> Any:
         """An option of a team, which may be a function of the request's context."""
         if not callable(option) or hasattr(option, "invoke") or hasattr(option, "take"):
             return option
-        return await self.once(id(option), lambda: threads.call(option, self.context))
+        return await self.once((id(option), occasion), lambda: threads.call(option, self.context))
 
     async def __aenter__(self) -> None:
         pass
@@ -89,7 +89,7 @@ class Session:
         await asyncio.gather(*self.shared.values(), return_exceptions=True)
 
     async def once(self, key: object, make: Callable[[], Awaitable[T]]) -> T:
-        """Make a thing once for all who ask. One who is stopped meanwhile doesn't spoil it, and a failure isn't kept."""
+        """Make a thing once for all who ask. One who is stopped doesn't spoil it, and a failure isn't kept."""
         task = self.shared.get(key)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
             task = self.shared[key] = asyncio.ensure_future(make())
@@ -112,6 +112,7 @@ class Scope:
         self.session, self.role, self.job, self.kind, self.parent, self.id = session, role, job, kind, parent, id
         self.settings = settings = session.build.settings
         self.depth: int = parent.depth + 1 if parent and kind == "child" else 0
+        self.top: Scope = parent.top if parent and kind == "child" else self  # of the turn or the step
         self.delegates = role.delegates if self.depth < settings.max_depth else {}
         self.model = job.model or role.model or settings.tiers.get(tier or 0) or settings.model
         self.nursery = Nursery(settings.max_fan_out, self.emit)
@@ -143,7 +144,7 @@ class Scope:
             return
         self.begun, session = True, self.session
         details = {**self.job.details, **({} if self.parent else {"caller": session.caller})}
-        parent = self.parent and self.parent.id
+        parent = self.parent.id if self.parent else None
         session.build.recorder.run_started(
             RunStarted(
                 self.id, session.id, parent, self.kind, self.role.name, session.thread_id, task, time.time(), details

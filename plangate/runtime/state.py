@@ -117,7 +117,7 @@ def _plain(model: BaseModel) -> Any:
 
 
 Messages = Annotated[list[AnyMessage], DeltaChannel(append_messages, snapshot_frequency=SNAPSHOT_EVERY)]
-Ledger = DeltaChannel(merge, snapshot_frequency=SNAPSHOT_EVERY)
+Ledger: Any = DeltaChannel(merge, snapshot_frequency=SNAPSHOT_EVERY)
 
 
 class Request(TypedDict, total=False):
@@ -144,7 +144,7 @@ class State(Answer, total=False):
 
 
 def check_whole(state: Mapping[str, Any]) -> None:
-    if "turn" in state and not state["origin"]:
+    if state.keys() & {"turn", "course"} and not state["origin"]:
         raise StorageError(
             "This thread's history has a hole: earlier checkpoints were deleted, and later ones are built on them. "
             "Restore them or start a new thread, and delete only whole threads."

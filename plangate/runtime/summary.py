@@ -25,7 +25,7 @@ async def summarise(scope: Scope, state: State, limit: int) -> BaseMessage | Non
     if not old or mark_of(old[-1]) == "summary":
         return None
     covered = messages[: next(n for n, each in enumerate(messages) if each is old[-1]) + 1]
-    asked = [each.text for each in covered if is_request(each)]
+    asked = [str(each.text) for each in covered if is_request(each)]
     ledger, share = state["children"], room * CHARS_PER_TOKEN
     plan = [{key: value for key, value in step.items() if value} for step in state.get("plan") or ()]
     text = prompt(

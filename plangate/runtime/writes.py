@@ -52,7 +52,7 @@ async def _note(call: ToolCall) -> None:
 
 def here() -> Any:
     config, info = get_config(), get_runtime().execution_info
-    return location(config, namespace(config), info and info.checkpoint_id)
+    return location(config, namespace(config), info.checkpoint_id if info else None)
 
 
 async def approved(call: ToolCall, proceed: Proceed) -> Any:

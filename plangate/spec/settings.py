@@ -41,9 +41,9 @@ class Settings(BaseSettings):
         str_strip_whitespace=True,
     )
 
-    base_url: str | None = Field(None, repr=False)  # it may hold a password
+    base_url: str | None = Field(default=None, repr=False)  # it may hold a password
     api_key: SecretStr | None = None
-    model: str = Field(DEFAULT_MODEL, min_length=1)
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
     critic_model: str | None = None
     tiers: dict[Tier, str] = {}
     embedding_model: str | None = None
@@ -60,7 +60,7 @@ class Settings(BaseSettings):
     timeout: PositiveFloat = 180
     max_retries: NonNegativeInt = 4
     retry_delay: NonNegativeFloat = 0.5
-    context_tokens: int = Field(128_000, ge=1000)
+    context_tokens: int = Field(default=128_000, ge=1000)
     max_output_tokens: PositiveInt | None = None
     command_timeout: PositiveFloat = 600
 

@@ -43,7 +43,10 @@ class Request:
 
     @cached_property
     def agent(self) -> str:
-        """The name in a system prompt that begins "You are NAME," or "You are NAME.", else empty."""
+        """A workflow step's id, or the name in a system prompt that begins "You are NAME," or "You are NAME."."""
+        if self.system.startswith("You are an agent in a workflow."):
+            steps = (re.search(r"^\[Step (\S+)\. ", str(each["content"]), re.MULTILINE) for each in self.messages)
+            return next((found[1] for found in steps if found), "")
         found = re.match(r"You are ([^,.\n]+)[,.]", self.system)
         return found[1] if found else ""
 

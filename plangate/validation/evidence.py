@@ -1,4 +1,4 @@
-"""What the critic is shown of the tools' results: all of it if it fits, and otherwise the parts that bear on the reply."""
+"""What the critic is shown of the tools' results: all that fits, and first the parts that bear on the reply."""
 
 import math
 import re
@@ -46,7 +46,7 @@ def fitted(evidence: Sequence[Evidence], about: str, room: int) -> list[str]:
     shared = [wanted.intersection(WORD.findall(f"{source} {text}".lower())) for source, _, text in parts]
     counts = Counter(word for words in shared for word in words)
     weight = {word: math.log(1 + len(parts) / count) for word, count in counts.items()}
-    chosen = []
+    chosen: list[int] = []
     ranked = sorted(range(len(parts)), key=lambda n: -sum(weight[word] for word in shared[n]))
     # Each word of the reply gets its best part before any word gets a second, so no claim crowds out another.
     first, uncovered = [], set(weight)

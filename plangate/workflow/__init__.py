@@ -1,1 +1,1 @@
-"""Workflow steps as data for the agent loop, and the run folder that they fill."""
+"""Workflow steps, as items and gates for the one loop, and what they leave in their run's folder."""

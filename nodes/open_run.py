@@ -1,0 +1,62 @@
+"""Opens a workflow's run, or takes the thread's last run back to an earlier step."""
+
+import asyncio
+from pathlib import Path
+
+from langgraph.runtime import get_runtime
+from langgraph.types import Overwrite
+
+from plangate.runtime.locks import hold
+from plangate.runtime.scope import Scope, short_id
+from plangate.runtime.state import NO_USAGE, Update, check_whole
+from plangate.spec.errors import InputError, StorageError
+from plangate.spec.plan import Plan
+from plangate.workflow.run import FORMAT, Course, RunState, digest, going_to, new_folder, targets
+
+
+async def open_run(plan: Plan, root: Scope, state: RunState) -> Update:
+    if target := state.get("from_step"):
+        if "course" not in state:
+            raise InputError(f"This thread has no run to do again from {target!r}.")
+        course = state["course"] | {"jumps": {}, "values": state["course"]["values"] | state["variables"]}
+        update = going_to(plan, state | {"course": course}, target, course["next"])
+        await enter(
+            plan,
+            root,
+            state | {"steps": {id: each for id, each in state["steps"].items() if id not in update["steps"]}},
+        )
+        return update | {"variables": course["values"]}
+    info, group = get_runtime().execution_info, state["group"]
+    id, about = short_id(str(info and info.task_id)), {"thread_id": root.session.thread_id, "home": root.settings.home}
+    try:
+        folder, started = await asyncio.to_thread(new_folder, plan, id, group, state["iteration"], about)
+    except OSError as error:
+        raise StorageError(f"Can't make a run folder in {plan.root / 'runs'}: {error.strerror}.") from None
+    values, first = plan.groups[group] | state["variables"], plan.steps[0].id
+    course = Course(
+        id=id, values=values, folder=str(folder), started=started, next=first, jumps={}, replaced=[], archives=0
+    )
+    update = {"course": course, "run_folder": str(folder), "variables": values, "usage": NO_USAGE}
+    await enter(plan, root, {"course": course, "steps": {}, "origin": {"format": {"version": FORMAT}}}, resumed=False)
+    return update | {"origin": {"format": {"version": FORMAT}}} | ({"steps": Overwrite({})} if state["steps"] else {})
+
+
+async def enter(plan: Plan, root: Scope, state: RunState, resumed: bool = True) -> None:
+    """What the first node of a call does, whichever node that is."""
+    check_whole(state)
+    course, session = state["course"], root.session
+    folder = Path(course["folder"])
+    await session.exits.enter_async_context(hold("run", folder / ".locks", f"the run folder {folder}", lambda: False))
+    root.id = course["id"]
+    session.attach(root.id, resumed)
+    drawing = [
+        {"id": step.id, "title": step.title, "kind": step.type, "next": [id for id in targets(step) if id != "end"]}
+        | {"routes": [route.id for route in step.routes] if step.type == "conversation" else []}
+        for step in plan.steps
+    ]
+    root.job.details = {"folder": str(plan.root), "run_folder": str(folder), "steps": drawing}
+    root.begin(plan.objective or plan.root.name)
+    root.ready, digests = True, {step.id: digest(step) for step in plan.steps}
+    for id, finished in state["steps"].items():
+        if finished["status"] == "completed" and finished["digest"] != digests.get(id):
+            root.emit("step_changed", step_id=id)

@@ -1,0 +1,100 @@
+"""Runs a script as a step, as an item or as a route."""
+
+import asyncio
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from plangate.prompts import clip, prompt, sections
+from plangate.runtime.scope import Scope
+from plangate.spec.errors import StepError, ToolError
+from plangate.spec.plan import Script
+from plangate.workflow.context import dependencies
+from plangate.workflow.gate import failures
+from plangate.workflow.logs import load, save, when
+from plangate.workflow.site import Site
+
+SHOWN = 4000  # characters of its output
+
+
+async def run_script(
+    scope: Scope, site: Site, parameters: Mapping[str, Any], delegation: Mapping[str, str] = {}
+) -> str:
+    """Its result. One that passed is never run again; a route that was cut off is left to the model that called it."""
+    script, log = site.step, site.logs / "script.json"
+    assert isinstance(script, Script)
+    earlier = await asyncio.to_thread(load, log) or {}
+    if earlier.get("status") == "completed":
+        return str(earlier["result"])
+    if earlier and delegation:
+        raise StepError(earlier.get("error") or prompt("unknown_outcome"))
+    arguments = await asyncio.to_thread(_prepare, site)
+    if site.stores("write"):
+        label = f"before the script {script.id} ({scope.id})"
+        scope.emit("snapshot", id=await asyncio.to_thread(site.snapshots().take, label), label=label)
+    entry: dict[str, Any] = site.labels | {"status": "running", "started_at": when(), "parameters": parameters}
+    await asyncio.to_thread(save, log, entry)
+    try:
+        entry["output"] = await _run(scope, site, script, arguments, parameters, delegation)
+        if script.final_gate and (problems := await failures(scope, site, script.final_gate)):
+            raise StepError(f"the script {script.id!r} ended well, but its files don't pass the gate:\n{problems}")
+    except StepError as error:
+        await asyncio.to_thread(save, log, entry | {"status": "failed", "error": str(error), "completed_at": when()})
+        raise
+    result = await asyncio.to_thread(_result, site, entry["output"])
+    await asyncio.to_thread(save, log, entry | {"status": "completed", "result": result, "completed_at": when()})
+    return result
+
+
+def _prepare(site: Site) -> list[str]:
+    """Empty the output folder, and return the script's arguments."""
+    found = dependencies(site)
+    site.folder.mkdir(parents=True, exist_ok=True)
+    for each in site.folder.iterdir():
+        if each.name != "code" and each not in found.values():
+            shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
+    if not getattr(site.step, "runs_in_own_folder", False):
+        (site.folder / "code").mkdir(exist_ok=True)
+    return [str(path or site.folder / name) for name, path in found.items()]
+
+
+async def _run(
+    scope: Scope, site: Site, script: Script, arguments: list[str], given: Mapping[str, Any], env: Mapping[str, str]
+) -> str:
+    limit, workspace = scope.settings.command_timeout, site.workspace(reads=[script.path.parent])
+    try:
+        ended = await workspace.run(
+            [sys.executable, "-B", str(script.path), *arguments],
+            timeout=limit,
+            cwd=script.path.parent if script.runs_in_own_folder else site.folder / "code",
+            env={**env, "STEP_PARAMS_JSON": orjson.dumps(given).decode()},
+        )
+    except ToolError as error:
+        raise StepError(f"the script {script.id!r} could not start: {error}") from None
+    output = scope.session.build.models.redact(ended.output)
+    if ended.exit_code == 0:
+        return output
+    why = f"ran past {limit:g} s (PLANGATE_COMMAND_TIMEOUT)" if ended.timed_out else "printed too much"
+    why = why if ended.exit_code is None else f"exited with code {ended.exit_code}"
+    closed = [hint for store, hint in workspace.hints.items() if store.name not in site.stores("write")]
+    hint = closed[0] if closed and any(word in output for word in ("DB_PATH", "readonly", "unable to open")) else ""
+    raise StepError(sections(f"the script {site.name_of(script.path)} {why}.", output[-SHOWN:].strip(), hint))
+
+
+def _result(site: Site, output: str) -> str:
+    returned = site.locate("route_result.json") if (site.folder / "route_result.json").is_file() else None
+    said = clip(returned.read_text("utf-8-sig", "replace"), 8 * SHOWN) if returned else clip(output.strip(), SHOWN)
+    return sections(said or f"The script {site.step.id} ran.", outputs_of(site))
+
+
+def outputs_of(site: Site) -> str:
+    """Where a call's files are, for the agent that made the call."""
+    if not site.parent:
+        return ""
+    named = [*site.step.outputs, *(rule.name for rule in site.step.validation_schema.files)]
+    own = sorted(each for each in site.folder.glob("*") if each.is_file())[:20]
+    paths = dict.fromkeys([*(path for name in named if (path := site.locate(name)).exists()), *own])
+    return prompt("call_outputs", paths=", ".join(map(site.name_of, paths))) if paths else ""

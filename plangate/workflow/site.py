@@ -1,0 +1,122 @@
+"""Where one step or call works: its folders, and what is open to it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from plangate.spec.errors import ToolError
+from plangate.spec.plan import ROOT_FOLDERS, STORES, Conversation, Plan, Step, Store
+from plangate.spec.settings import Settings
+from plangate.workspace import Snapshots, Workspace
+
+HINT = 'The store is opened by "{store}_access": "read" or "read-write" for this step in planning/step_config.json.'
+
+
+@dataclass(frozen=True)
+class Site:
+    """The methods that look at files block."""
+
+    plan: Plan
+    settings: Settings
+    run: Path
+    started: int
+    variables: Mapping[str, str]
+    finished: Collection[str]  # ids of the steps before
+    passed_over: Collection[str]  # ids of the steps that a jump left out
+    step: Step  # with its variables filled in
+    folder: Path
+    parent: "Site | None" = None
+
+    @property
+    def top(self) -> "Site":
+        return self.parent.top if self.parent else self
+
+    @property
+    def logs(self) -> Path:
+        return self.run / "logs" / self.folder.relative_to(self.run / "execution")
+
+    @property
+    def database(self) -> Path:
+        return self.plan.root / "db" / "db.sqlite"
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What events and logs say of the step."""
+        index = next(number for number, step in enumerate(self.plan.steps) if step.id == self.top.step.id)
+        path = f"{self.parent.labels['step_path']}/{self.step.id}" if self.parent else self.step.id
+        where = {"run_folder": self.run.relative_to(self.plan.root / "runs").as_posix()}
+        return {"step_id": self.step.id, "step_index": index, "step_path": path, "step_title": self.step.title} | where
+
+    def call(self, step: Step, kind: str, name: str, id: str) -> "Site":
+        return replace(self, step=step, folder=self.folder / kind / name / "calls" / id, parent=self)
+
+    def name_of(self, path: Path) -> str:
+        """A path as this step's file tools take it."""
+        return path.relative_to(self.run if path.is_relative_to(self.run) else self.plan.root).as_posix()
+
+    def stores(self, *access: str) -> list[Store]:
+        return [store for store in STORES if self.step.access[store] in access]
+
+    def workspace(self, writes: Collection[str] | None = None, reads: Collection[Path] = ()) -> Workspace:
+        root, execution, config = self.plan.root, self.run / "execution", self.step.config
+        writable = [root / store for store in self.stores("write") if writes is None or store in writes]
+        readable = [root / name for name in (*self.stores("read", "write"), *config.read_paths)]
+        readable += [root / "skills" / name for name in config.skills]
+        aliases = {path.relative_to(root).parts[0]: root / path.relative_to(root).parts[0] for path in readable}
+        aliases |= {store: root / store for store in STORES}
+        env = {f"VAR_{name}": value for name, value in self.variables.items()}
+        env["STEP_OUTPUT_DIR"] = str(self.folder)
+        env["STEP_EXECUTION_DIR"] = str(self.parent.folder if self.parent else execution)
+        env |= {"DB_PATH": str(self.database)} if self.step.access["db"] != "none" else {}
+        # Scripts may live among the learnings, and no model is to rewrite one.
+        scripts = [each.parent for each in self._scripts] if root / "learnings" in writable else []
+        return Workspace(
+            self.folder,
+            writable=(self.top.folder, *writable),
+            readable=(execution, *readable, *reads),
+            aliases=aliases | {"execution": execution, "shared": self.top.folder / "shared"},
+            hints={root / store: HINT.format(store=store) for store in STORES},
+            hidden=(*self.settings.private_paths, *(each for each in scripts if each not in reads)),
+            env=env,
+            confined=self.settings.sandbox,
+        )
+
+    @property
+    def _scripts(self) -> Iterator[Path]:
+        def walk(step: Step) -> Iterator[Path]:
+            if isinstance(step, Conversation):
+                calls = [call.script for item in step.items for call in getattr(item, "calls", ())]
+                for each in (*(route.step for route in step.routes), *calls):
+                    yield from walk(each)
+            elif (path := getattr(step, "path", None)) and path.is_relative_to(self.plan.root / "learnings"):
+                yield path
+
+        return (path for step in self.plan.steps for path in walk(step))
+
+    def snapshots(self) -> Snapshots:
+        """Of its own files, the shared ones and its stores. Other calls' folders are theirs."""
+        folders = [self.folder, *(self.plan.root / store for store in self.stores("write"))]
+        folders += [self.top.folder / "shared"] if self.parent else []
+        others = [self.folder / "agents", self.folder / "scripts", *self.settings.private_paths]
+        return Snapshots(self.settings.home, folders, others)
+
+    def locate(self, name: str) -> Path:
+        """The file that an output or a gate names. A link can't lead a gate to a file that the step may not read."""
+        first, root = name.partition("/")[0], self.plan.root
+        path = root / name if first in ROOT_FOLDERS and "/" in name else self.folder / name
+        if first == "db" and not path.exists() and (self.folder / name).exists():
+            path = self.folder / name
+        if first in ("execution", "shared") and not path.exists():
+            path = (self.run if first == "execution" else self.top.folder) / name
+        try:
+            return self.workspace(reads=[root / first] if first in ROOT_FOLDERS else []).resolve(str(path))
+        except ToolError:
+            raise ToolError("leads outside the folders that this step may use. Make it a plain file.") from None
+
+    def is_fresh(self, path: Path) -> bool:
+        given = (self.run, self.plan.root / "planning", self.plan.root / "variables")
+        if any(path.is_relative_to(each.resolve()) for each in given):
+            return True
+        files = [each for each in (path, Path(f"{path}-wal"), *path.rglob("*")) if each.is_file()]
+        return any(each.stat().st_ctime_ns >= self.started for each in files)
