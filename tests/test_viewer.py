@@ -13,8 +13,7 @@ import pytest
 from bs4 import BeautifulSoup
 from langgraph.checkpoint.memory import InMemorySaver
 
-import plangate
-from plangate import Agent, InputError, Run, Team, build_graph, tool
+from plangate import Agent, InputError, Run, Team, build_graph, build_workflow, load_plan, tool
 from plangate.testing import Fault, Reply, ScriptedServer, call, verdict
 from plangate.viewer import Viewer, export
 
@@ -235,7 +234,7 @@ def test_serve_gives_its_address_and_ends_on_ctrl_c():
         assert (process.communicate(), process.returncode) == (("", ""), 0)
 
 
-def record_workflow(extra=""):
+def record_workflow(extra="", way="publish"):
     """A step with routes that fails its file gate once, a choice, and a step that the choice passes by."""
 
     def route(id):
@@ -252,7 +251,7 @@ def record_workflow(extra=""):
             "validation_schema": {"files": [{"path": "report.md", "must_exist": True}]},
             "predefined_routes": [route("draft"), route("translate")],
         },
-        {"type": "routing", "id": "choose", "title": "Choose", "routes": ways, "default_route_id": "publish"},
+        {"type": "routing", "id": "choose", "title": "Choose", "routes": ways, "default_route_id": way},
         {"type": "regular", "id": "escalate", "title": "Escalate", "description": "Tell a person."},
         {"type": "regular", "id": "publish", "title": "Publish", "description": "Publish it."},
     ]
@@ -261,4 +260,54 @@ def record_workflow(extra=""):
     plan = call("write_plan", steps=[step("first", "draft", "Draft it.")], start=True)
     write = call("write_file", path="report.md", content=f"All is well.{extra}")
     with ScriptedServer({"report": [plan, "Done.", write, "Now it is written."], "*": "Done."}) as server:
-        plangate.build_workflow(plangate.load_plan("flow"), settings=server.settings()).invoke({})
+        build_workflow(load_plan("flow"), settings=server.settings()).invoke({})
+
+
+def test_a_workflow_shows_routes_choices_gates_and_files():
+    record_workflow()
+    with Viewer() as viewer:
+        page, report, choose = html(viewer), pane(viewer, "Write the report"), pane(viewer, "Choose")
+
+    assert list(states(page).items())[1:] == [
+        ("Write the report", "completed"),
+        ("first", "completed"),
+        ("translate", "planned"),
+        ("Choose", "completed"),
+        ("Escalate", "planned"),
+        ("Publish", "completed"),
+    ]
+    assert texts(page, ".box .box .box b") == ["first", "translate"]
+    assert len(page.select(".box > svg > path:not([stroke-dasharray])")) == 2
+    gates = [each for each in texts(report, "article header") if "File gate" in each]
+    assert ["failed" in each for each in gates] == [True, False]
+    assert "first → draft" in texts(report, "article b")
+    assert "choose → publish" in texts(choose, "article b")
+    assert "All is well." in texts(report, "[id^=files] pre")
+    assert texts(report, "#written button") == ["report.md"]
+
+
+def test_an_edge_between_two_steps_that_ran_is_dashed_if_it_was_not_taken():
+    record_workflow(way="escalate")
+    with Viewer() as viewer:
+        assert sorted(each.has_attr("stroke-dasharray") for each in html(viewer).select(".box > svg > path")) == [
+            0,
+            0,
+            0,
+            1,
+        ]
+
+
+def test_files_are_text_bounded_and_never_from_outside_the_folder():
+    record_workflow(MARKUP)
+    [report] = Path("flow/runs").rglob("report.md")
+    Path("flow/.env").write_text("SECRET")
+    Path("flow/notes.txt").write_text("SECRET")
+    report.with_name(".hidden").write_text("SECRET")
+    report.with_name("link.txt").symlink_to(Path("flow/notes.txt").absolute())
+    report.with_name("linked").symlink_to(Path("flow").absolute())
+    report.with_name("long.txt").write_text("x" * 1_000_000)
+    report.with_name("picture.png").write_bytes(b"\x89PNG\0")
+    text = export("run.html").read_text(encoding="utf-8")
+    assert ("SECRET" in text, "(not text)" in text, "1.0 MB, its beginning" in text) == (False, True, True)
+    assert len(text) < 200_000
+    assert not BeautifulSoup(text, "html.parser").select("#injected")

@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from threading import Lock
 
 from plangate.record.reader import Row
 from plangate.viewer.tree import Execution
 
 Point = tuple[float, float]
+Links = dict[tuple[str, str], bool]  # whether the run took each
 _LEAF, _CELL, _HEAD, _PAD = (164, 46), (16, 16), 46, 12
 _NAMED_AT_MOST, _WIDE, _MANY_EDGES = 12, 1100, 120
 _WORST_FIRST = ("running", "waiting", "queued", "failed", "cancelled", "stopped", "unapproved", "skipped", "completed")
@@ -36,7 +38,7 @@ def draw(own: Execution) -> Box:
     return _filled(box, boxes, links)
 
 
-def _workflow(own: Execution) -> tuple[dict[str, Box], list[tuple[str, str]]]:
+def _workflow(own: Execution) -> tuple[dict[str, Box], Links]:
     steps = {step["id"]: step for step in own.details.get("steps", ())}
     visits = defaultdict(list)
     for child in own.children:
@@ -47,16 +49,17 @@ def _workflow(own: Execution) -> tuple[dict[str, Box], list[tuple[str, str]]]:
         title, routes = step.get("title") or id, step.get("routes") or ()
         drawn = [_step(Box(title, id, each.status, each), routes) for each in visits[id]]
         boxes[id] = _grouped(title, id, drawn) if drawn else _step(Box(title, id), routes)
-    return boxes, [(id, after) for id, step in steps.items() for after in step.get("next") or ()]
+    links = {(id, after): False for id, step in steps.items() for after in step.get("next") or ()}
+    return boxes, links | dict.fromkeys(pairwise(child.agent for child in own.children), True)
 
 
 def _step(box: Box, routes: list[str] | tuple[()]) -> Box:
-    boxes, links = _plan(box.execution) if box.execution else ({}, [])
+    boxes, links = _plan(box.execution) if box.execution else ({}, {})
     used = {child.agent for child in box.execution.children} if box.execution else ()
     return _filled(box, boxes | {f"\0{id}": Box(id, "route, not called") for id in routes if id not in used}, links)
 
 
-def _plan(own: Execution) -> tuple[dict[str, Box], list[tuple[str, str]]]:
+def _plan(own: Execution) -> tuple[dict[str, Box], Links]:
     plans = [plan["steps"] for plan in own.said("plan")]
     steps: dict[str, Row] = {step["id"]: step for plan in plans for step in plan}
     step_of = {f"{id}:{item}": id for id, step in steps.items() for item in step.get("for_each") or ()}
@@ -65,21 +68,22 @@ def _plan(own: Execution) -> tuple[dict[str, Box], list[tuple[str, str]]]:
     for child in own.children:
         members.setdefault(step_of.get(child.label, child.id), []).append(draw(child))
     boxes = {id: _grouped(id, steps.get(id, {}).get("specialist", ""), drawn) for id, drawn in members.items()}
-    return boxes, [(before, id) for id, step in steps.items() for before in step.get("depends_on") or ()]
+    return boxes, {(a, b): bool(members.get(b)) for b, step in steps.items() for a in step.get("depends_on") or ()}
 
 
 def _grouped(title: str, note: str, members: list[Box]) -> Box:
     if len(members) < 2:
         return members[0] if members else Box(title, note)
     status = min((member.status for member in members), key=_WORST_FIRST.index)
-    return _filled(Box(title, f"{note} × {len(members)}", status), {str(n): m for n, m in enumerate(members)}, [])
+    return _filled(Box(title, f"{note} × {len(members)}", status), {str(n): m for n, m in enumerate(members)}, {})
 
 
-def _filled(box: Box, boxes: dict[str, Box], links: list[tuple[str, str]]) -> Box:
+def _filled(box: Box, boxes: dict[str, Box], links: Links) -> Box:
     if not boxes:
         return box
     box.inside, numbers = list(boxes.values()), {id: number for number, id in enumerate(boxes)}
-    edges = tuple(dict.fromkeys((numbers[a], numbers[b]) for a, b in links if a in boxes and b in boxes))
+    taken = {(numbers[a], numbers[b]): went for (a, b), went in links.items() if a in boxes and b in boxes}
+    edges = tuple(taken)
     if not edges and len(boxes) > _NAMED_AT_MOST:
         for each in box.inside:
             each.size = each.size if each.inside else _CELL
@@ -90,7 +94,7 @@ def _filled(box: Box, boxes: dict[str, Box], links: list[tuple[str, str]]) -> Bo
     (width, height), centres, paths = layout
     for each, (x, y) in zip(box.inside, centres, strict=True):
         each.at = x - each.size[0] / 2 + _PAD, y - each.size[1] / 2 + _HEAD
-    box.edges = [(path, "planned" not in (box.inside[a].status, box.inside[b].status)) for a, b, path in paths]
+    box.edges = [(path, taken[a, b]) for a, b, path in paths]
     box.size = max(width + 2 * _PAD, _LEAF[0]), height + _HEAD + _PAD
     return box
 
