@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plangate.graph.events import stream_events
     from plangate.graph.team import build_graph
     from plangate.graph.workflow import build_workflow
     from plangate.record.recorder import Recorder
@@ -46,6 +47,7 @@ __all__ = [
     "build_graph",
     "build_workflow",
     "load_plan",
+    "stream_events",
     "tool",
 ]
 
