@@ -19,7 +19,9 @@ async def test_each_customer_searches_their_own_folder(tmp_path, model):
         (tmp_path / user / "refunds.md").write_text(f"A refund takes {days} days.")
     team = Team(orchestrator=Agent(name="lead"), knowledge=lambda context: tmp_path / context["user"])
     with ScriptedServer(searcher) as server:
-        graph = build_graph(team, settings=server.settings(embedding_model=model, validation=False))
+        graph = build_graph(
+            team, settings=server.settings(home=tmp_path / "home", embedding_model=model, validation=False)
+        )
         for user, own, other in ("a", "30 days", "90 days"), ("b", "90 days", "30 days"):
             state = await graph.ainvoke(ASK, {"configurable": {"thread_id": user}}, context={"user": user})
             assert own in state["messages"][-1].text and other not in state["messages"][-1].text
@@ -32,7 +34,7 @@ async def test_progress_and_unreadable_files_reach_the_stream(tmp_path):
     (tmp_path / "cut.pdf").write_text("%PDF-1.7")
     with ScriptedServer(searcher) as server:
         team = Team(orchestrator=Agent(name="lead"), knowledge=tmp_path)
-        graph = build_graph(team, settings=server.settings(validation=False))
+        graph = build_graph(team, settings=server.settings(home=tmp_path / "home", validation=False))
         events = {event["type"]: event async for event in graph.astream(ASK, stream_mode="custom")}
     assert (events["indexing"]["done"], events["indexing"]["total"]) == (2, 2)
     assert [line.partition(":")[0] for line in events["unreadable"]["files"]] == ["cut.pdf"]

@@ -54,7 +54,7 @@ async def main(wanted: str = "100000") -> None:
             print(f"first indexing, without embeddings: {await milliseconds(keyword.refresh()) / 1000:.1f} s")
         await open_knowledge(folder, home, Embedder(cached.name, noisy)).refresh()
         print(f"index: {sum(file.stat().st_size for file in home.rglob('*.sqlite')) / 1e6:.0f} MB")
-        print(f"first fused search, which loads the vectors' signs: {await milliseconds(fused.search('x')):.0f} ms")
+        print(f"first fused search, which loads the model and signs: {await milliseconds(fused.search('x')):.0f} ms")
         for name, works in {
             "keyword search": (keyword.search(each["question"]) for each in questions()),
             "fused search": (fused.search(each["question"]) for each in questions()),
