@@ -12,29 +12,34 @@ from plangate.runtime.role import Job, Role
 from plangate.runtime.scope import Scope
 from plangate.runtime.state import Child
 from plangate.spec.errors import InputError, ToolError
-from plangate.spec.plan import Conversation, Route, Script, Step
+from plangate.spec.plan import Conversation, Plan, Route, Script, Step
+from plangate.spec.servers import load_servers
 from plangate.spec.settings import Settings
 from plangate.spec.team import GENERIC
 from plangate.tools.files import FILES
 from plangate.tools.knowledge import search_knowledge
 from plangate.tools.snapshots import SNAPSHOTS
 from plangate.tools.store import query_store, update_store
-from plangate.tools.toolbox import toolbox
+from plangate.tools.toolbox import add_servers, add_skills, toolbox
 from plangate.workflow.conversation import Converse
 from plangate.workflow.scripts import run_script
 
 
-def role_of(step: Conversation, name: str | None = None) -> Role:
-    """Every step has the same system prompt, so the provider's cache serves them all."""
+def role_of(plan: Plan, step: Conversation, name: str | None = None) -> Role:
+    """Steps with the same skills have the same system prompt, so the provider's cache serves them all."""
     given = [*FILES, *SNAPSHOTS, query_store, update_store]
     given += [search_knowledge] if step.access["knowledgebase"] != "none" else []
     role = Role(name or step.id, partial(_conversation, step), system=prompt("step"), tools=toolbox("", (), given, {}))
-    routes = [_route(route) for route in step.routes]
+    place = f"The step {step.id!r}"
+    add_skills(role, place, [plan.root / "skills" / each for each in step.config.skills])
+    servers = load_servers({each: plan.mcp_servers[each] for each in step.config.servers}, plan.root, "mcp.json")
+    add_servers(role, place, step.config.tools, servers)
+    routes = [_route(plan, route) for route in step.routes]
     if routes:
         blank = Conversation(
             id=GENERIC, description="", access=step.access, config=step.config.model_copy(update=PLAIN)
         )
-        routes.insert(0, role_of(blank))
+        routes.insert(0, role_of(plan, blank))
         routes[0].description = prompt("generic")
     role.delegates = dict(sorted({each.name: each for each in routes}.items()))
     return role
@@ -43,7 +48,7 @@ def role_of(step: Conversation, name: str | None = None) -> Role:
 PLAIN = {"critic": False, "learning_objective": "", "knowledgebase_contribution": ""}
 
 
-def _route(route: Route) -> Role:
+def _route(plan: Plan, route: Route) -> Role:
     step = route.step
     about = ". ".join(each.rstrip(".") for each in (route.name or step.title, route.condition) if each)
     if isinstance(step, Script):
@@ -52,7 +57,7 @@ def _route(route: Route) -> Role:
         role.description = prompt("script_route", about=about, what=step.description)
         role.description += f" {prompt('script_parameters', schema=step.parameters)}" if step.parameters else ""
         return role
-    role = role_of(step, route.id)
+    role = role_of(plan, step, route.id)
     role.description, role.continues = about or step.description[:200], not step.orchestrator
     return role
 

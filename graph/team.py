@@ -20,12 +20,13 @@ from plangate.runtime.role import Role, Tool
 from plangate.runtime.scope import Decorator, Scope
 from plangate.runtime.state import Modelled
 from plangate.spec.errors import InputError, PlangateError
+from plangate.spec.servers import Server, load_servers
 from plangate.spec.settings import Settings
 from plangate.spec.team import GENERIC, Agent, Team
 from plangate.tools.files import FILES
 from plangate.tools.knowledge import search_knowledge
 from plangate.tools.snapshots import SNAPSHOTS
-from plangate.tools.toolbox import toolbox
+from plangate.tools.toolbox import add_servers, add_skills, toolbox
 from plangate.validation.chat import Chat, Task
 
 
@@ -56,16 +57,17 @@ def build_graph(
 
 def _roles(team: Team) -> Role:
     made: dict[int, Tool] = {}
-    roles = {agent.name: _role(team, place, agent, made) for place, agent in team.places()}
+    servers = load_servers(team.mcp_servers)
+    roles = {agent.name: _role(team, place, agent, made, servers) for place, agent in team.places()}
     for place, agent in team.places():
         if GENERIC in agent.delegates:
             helper = agent.model_copy(update={"name": GENERIC, "description": prompt("generic"), "instructions": ""})
-            roles[GENERIC] = _role(team, place, helper, made)
+            roles[GENERIC] = _role(team, place, helper, made, servers)
         roles[agent.name].delegates = {name: roles[name] for name in sorted(agent.delegates)}
     return roles[team.orchestrator.name]
 
 
-def _role(team: Team, place: str, agent: Agent, made: dict[int, Tool]) -> Role:
+def _role(team: Team, place: str, agent: Agent, made: dict[int, Tool], servers: Mapping[str, Server]) -> Role:
     role = Role(agent.name, lambda _, child: Task(team, agent, child["instructions"]), agent.description)
     if agent.graph is not None:
         role.graph, role.perform = agent.graph, partial(_own_graph, agent.graph)
@@ -81,6 +83,8 @@ def _role(team: Team, place: str, agent: Agent, made: dict[int, Tool]) -> Role:
         prompt("knowledge") if has_knowledge else None,
         (schema and prompt("reply_schema", schema=schema)) if leads else prompt("reporting"),
     )
+    add_skills(role, place, agent.skills)
+    add_servers(role, place, agent.servers, servers)
     return role
 
 

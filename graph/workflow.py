@@ -1,11 +1,13 @@
 """A workflow as a graph whose nodes are its steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import merge_configs
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Checkpointer, Command
@@ -17,8 +19,9 @@ from plangate.graph.team import drawn
 from plangate.nodes.open_run import enter, open_run
 from plangate.nodes.step import run_step
 from plangate.record.recorder import Recorder
-from plangate.runtime.pregel import edge, plain_node
+from plangate.runtime.pregel import edge, location, plain_node
 from plangate.runtime.role import Job, Role
+from plangate.runtime.saver import Saver
 from plangate.runtime.scope import Decorator, Scope, scope_of
 from plangate.runtime.state import Update
 from plangate.spec.errors import InputError, did_you_mean
@@ -26,10 +29,25 @@ from plangate.spec.plan import Conversation, Plan, Step
 from plangate.spec.settings import Settings
 from plangate.workflow.conversation import Converse
 from plangate.workflow.logs import timed
-from plangate.workflow.run import Outcome, RunState, Start, targets
+from plangate.workflow.run import AGAIN, Outcome, RunState, Start, targets
 from plangate.workflow.site import Site
 
 OPEN = "open run"  # no step's id holds a space
+
+
+class Workflow(Root):
+    async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncGenerator[Any]:
+        """LangGraph takes a run for finished if the node at which it stopped is gone, so that is refused here."""
+        config = ensure_config(merge_configs(self.config, config))
+        saver, where = self._saver(config), config["configurable"]
+        if saver and "thread_id" in where and (input is None or isinstance(input, Command)):
+            saved = await Saver(saver).aget_tuple(location(config, where.get("checkpoint_ns", "")))
+            step = saved and saved.checkpoint["channel_values"].get("course", {}).get("next")
+            if step and step != "end" and step not in self.nodes:
+                raise InputError(f"The run stopped at the step {step!r}, which the plan no longer has. {AGAIN}")
+        async with aclosing(super().astream(input, config, **options)) as stream:
+            async for item in stream:
+                yield item
 
 
 def build_workflow(
@@ -55,7 +73,7 @@ def build_workflow(
     async def stepping(step: Step, state: RunState, config: RunnableConfig) -> Update:
         if not (root := scope_of(config)).ready:
             await enter(plan, root, state)
-        return await run_step(plan, step, _cast, root, state, config)
+        return await run_step(step.id, _cast, root, state, config)
 
     def onward(state: RunState) -> str:
         return state["course"]["next"]
@@ -69,16 +87,16 @@ def build_workflow(
     compiled = graph.compile(checkpointer, name=plan.root.name)
     for step in plan.steps:
         if isinstance(step, Conversation):
-            routes = drawn(role_of(step).delegates, build.settings.max_depth) if step.routes else None
+            routes = drawn(role_of(plan, step).delegates, build.settings.max_depth)
             compiled.nodes[step.id].subgraphs = [wire(routes).compile() if routes else loop(False)]
     role = Role(plan.root.name, lambda *_: Job())
     kind = Kind(build, lambda session: Scope(session, role, Job(), "workflow"), partial(_admit, plan), InMemorySaver)
-    return Root.of(compiled, kind)
+    return Workflow.of(compiled, kind)
 
 
 def _cast(site: Site) -> tuple[Role, Job]:
     if isinstance(site.step, Conversation):
-        return role_of(site.step), Converse(site, model_of(site.step, site.settings))
+        return role_of(site.plan, site.step), Converse(site, model_of(site.step, site.settings))
     job = Job()
     job.task, job.details = site.step.description or site.step.title, {"folder": str(site.folder)}
     return Role(site.step.id, lambda *_: job), job
@@ -101,5 +119,5 @@ def _admit(plan: Plan, input: Any) -> Start:
     group = given.get("group") or next(iter(plan.groups))
     if group not in plan.groups or not (step or given.get("group") or len(plan.groups) == 1):
         raise InputError(f"Each group runs on its own. Give `group` as one of: {', '.join(plan.groups)}.")
-    variables = {name: str(value) for name, value in (given.get("variables") or {}).items()}
+    variables = plan.overrides(given.get("variables") or {})
     return {"variables": variables, "group": group, "iteration": given.get("iteration"), "from_step": step or ""}  # type: ignore[typeddict-item]

@@ -49,7 +49,7 @@ def _from_function(function: Callable[..., Any]) -> Tool:
         return as_text(await threads.call(partial(function, **arguments)))
 
     schema = schema_of(model, name, inspect.getdoc(plain) or "")
-    return Tool(name, schema, effect_of(function), partial(_traced, run), partial(parse, model))
+    return Tool(name, schema, effect_of(function), partial(traced, run), partial(parse, model))
 
 
 def _field(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ def _field(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Any]:
     return Annotated[hint, *described, None], Field(default, alias=parameter.name)
 
 
-async def _traced(run: Callable[[ToolCall], Any], call: ToolCall) -> Any:
+async def traced(run: Callable[[ToolCall], Any], call: ToolCall) -> Any:
     """Show the call to tracers and streams, as a LangChain tool does."""
     config = get_config()
     if not getattr(config.get("callbacks"), "handlers", None):

@@ -1,77 +1,65 @@
 """Reads a team from YAML or JSON. Paths and imports start from the file's folder."""
 
+import importlib
 import pkgutil
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
-
-from plangate.spec.errors import InputError, did_you_mean
+from plangate.spec.errors import InputError
+from plangate.spec.files import errors_in, read_data
+from plangate.spec.servers import load_servers
 from plangate.spec.team import Agent, Team
 
-MAX_BYTES = 1_000_000
 PATHS = ("knowledge", "workspace", "skills", "mcp_servers")
 IMPORTS = ("tools", "graph", "snapshotter", "validators", "reply")
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:  # YAML would keep the last one in silence
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def load_team(path: Path) -> Team:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"a team file holds at most {MAX_BYTES:,} bytes")
-        text = path.read_text("utf-8-sig")
-        # Tabs indent JSON but not YAML, and JSON has none inside its strings.
-        fields = yaml.load(text.replace("\t", " ") if path.suffix.lower() == ".json" else text, _Loader)
-        if not isinstance(fields, dict):
+    folder = path.absolute().parent
+    with errors_in(path, Team, Agent):
+        if not isinstance(fields := read_data(path), dict):
             raise InputError("expected a mapping with `orchestrator` and `specialists`")
-        return Team.model_validate(_resolved(fields, path.absolute().parent, ""))
-    except ValidationError as error:
-        raise InputError("\n".join(f"{path}: {_explain(each)}" for each in error.errors())) from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
-    except RecursionError:
-        raise InputError(f"{path}: nested too deeply") from None
-    except (OSError, yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+        team = Team.model_validate(_resolved(fields, folder, ""))
+        if isinstance(team.mcp_servers, dict):
+            team.mcp_servers = load_servers(team.mcp_servers, folder)
+    if problems := [f"{path}: {each}" for each in team.problems()]:
+        raise InputError("\n".join(problems))
+    return team
 
 
 def _resolved(value: Any, folder: Path, place: str, key: str = "") -> Any:
     if isinstance(value, dict) and key in ("", "orchestrator", "specialists"):
-        given = {str(name): each for name, each in value.items() if each is not None}
+        given = {str(name): each for name, each in value.items() if each not in (None, "")}
         return {name: _resolved(each, folder, f"{place}.{name}".lstrip("."), name) for name, each in given.items()}
     if isinstance(value, list) and not place.endswith("]"):
         return [_resolved(each, folder, f"{place}[{n}]", key) for n, each in enumerate(value) if each is not None]
     if isinstance(value, str) and key in PATHS:
-        return folder / Path(value).expanduser()
+        path = folder / Path(value.replace("\\", "/")).expanduser()
+        if key != "workspace" and not path.exists():
+            raise InputError(f"{place}: {path} does not exist")
+        return path
     if isinstance(value, str) and key in IMPORTS:
-        return _imported(value, folder, place)
+        return _imported(value.replace(".py:", ":"), folder, place)
     return value
 
 
 def _imported(name: str, folder: Path, place: str) -> Any:
+    importlib.invalidate_caches()
+    top, prefix = name.partition(":")[0].partition(".")[0], ""
+    local = PathFinder.find_spec(top, [str(folder)])
+    if local and local.origin and top in sys.modules and getattr(sys.modules[top], "__file__", None) != local.origin:
+        # Another module has this name, as when two teams each have a tools.py.
+        package = f"plangate_team_{abs(hash(folder))}"
+        sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(folder)]
+        prefix = f"{package}."
     sys.path.insert(0, str(folder))
     try:
-        return pkgutil.resolve_name(name.replace(".py:", ":"))
+        return pkgutil.resolve_name(prefix + name)
     except Exception as error:
-        raise InputError(f"{place}: can't import {name!r} ({error}). Write it as module:name.") from None
+        cause = f"{type(error).__name__}: {error}".replace(prefix, "")
+        raise InputError(f"{place}: can't import {name!r} ({cause}). The form is module:name.") from None
     finally:
         sys.path.remove(str(folder))
-
-
-def _explain(error: Any) -> str:
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
-    if error["type"] != "extra_forbidden":
-        return f"{place}: {error['msg']}"
-    fields = (Team if len(error["loc"]) == 1 else Agent).model_fields
-    return f"{place}: unknown field.{did_you_mean(error['loc'][-1], fields)}"
