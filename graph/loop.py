@@ -36,7 +36,8 @@ def wire(specialists: Mapping[str, Any] | None) -> StateGraph[Any, Any, Any, Any
         graph.add_conditional_edges(source, edge(route), [each for each in targets if each in (*graph.nodes, END)])
 
     # Children run in the background, so no edge ever leads here. As nodes, they are drawn and can be addressed.
-    for name, subgraph in (specialists or {}).items():
+    specialists = {f"{name} route" if name in graph.nodes else name: each for name, each in (specialists or {}).items()}
+    for name, subgraph in specialists.items():
         graph.add_node(name, subgraph)
         graph.add_edge(name, "join")
     graph.add_edge(START, "next_item")
@@ -95,7 +96,7 @@ def after_spawn(state: State) -> Next:
 
 
 def after_results(state: State) -> Next:
-    return "join" if state["turn"].get("wait") else "orchestrator"
+    return "join" if state.get("turn", {}).get("wait") else "orchestrator"
 
 
 def after_join(state: State) -> Next:
