@@ -1,5 +1,6 @@
 """The compiled graph that users get. Every way to run it goes through `astream`, which owns all that the run starts."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import merge_configs
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.types import Command
+from langgraph.types import Command, PregelTask, StateSnapshot
 
+from plangate.children.nursery import LIVE
+from plangate.children.recall import namespace_of
 from plangate.graph.loop import loop
 from plangate.models.catalog import Models
 from plangate.record import open_recorder
 from plangate.record.recorder import Recorder
+from plangate.record.tracing import with_feedback
 from plangate.runtime import pregel
 from plangate.runtime.locks import hold_thread
 from plangate.runtime.saver import Saver, for_sync_call
@@ -79,19 +83,23 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
             raise InputError('A graph with a checkpointer needs a thread: pass {"configurable": {"thread_id": "..."}}.')
         async with AsyncExitStack() as exits:
             build = self.kind.build
-            if inner and not pregel.is_nested(config):
-                await exits.enter_async_context(hold_thread(inner, str(thread_id), build.settings, lambda: paused))
+            still_held = None
+            if inner:
+                ns = config["configurable"].get("checkpoint_ns", "") if pregel.is_nested(config) else ""
+                lock = hold_thread(inner, str(thread_id), ns, build.settings, lambda: paused)
+                still_held = await exits.enter_async_context(lock)
             exits.push_async_callback(build.recorder.flush)
             inner = inner or (self.kind.spare_saver and self.kind.spare_saver())
-            saver = Saver(inner) if inner else None
+            saver = Saver(inner, still_held) if inner else None
             caller = config.get("metadata", {}).get("plangate")
             session = Session(build, saver, "" if thread_id is None else str(thread_id), caller, exits)
             scope = self.kind.scope(session)
             scope.result = "waiting", ""  # until a node says how it ended
             config = pregel.configured(config, {pregel.SCOPE: scope}) | {"recursion_limit": NO_LIMIT}
+            config = with_feedback(config)
             if saver:
                 config = pregel.configured(config, {pregel.CHECKPOINTER: saver, "thread_id": session.thread_id})
-                input, config = await self._addressed(input, config)
+                input, config = await self._addressed(input, config, saver, exits)
                 options["durability"] = "sync"  # a write starts only after the step before it is stored
             async with session, scope, aclosing(super().astream(input, config, **options)) as stream:  # type: ignore[type-var]
                 async for item in stream:
@@ -99,19 +107,41 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
                     yield item
                     paused = False
 
+    def get_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        if not (subgraphs and (inner := self._saver(config))):
+            return super().get_state(config)
+        inner, event_loop = for_sync_call(inner)
+        saver = Saver(inner)
+        if pregel.CHECKPOINTER in config["configurable"]:
+            config = pregel.configured(config, {pregel.CHECKPOINTER: saver})
+        reading = self.copy({"checkpointer": saver}).aget_state(config, subgraphs=True)
+        return asyncio.run_coroutine_threadsafe(reading, event_loop).result()
+
+    async def aget_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        snapshot = await super().aget_state(config, subgraphs=subgraphs)
+        return await _with_children(self, snapshot, self._saver(config)) if subgraphs else snapshot
+
     def _saver(self, config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
         saver = config["configurable"].get(pregel.CHECKPOINTER, self.checkpointer)
         if self.checkpointer is False or not isinstance(saver, BaseCheckpointSaver):
             return None
         return saver.inner if isinstance(saver, Saver) else saver
 
-    async def _addressed(self, input: Any, config: RunnableConfig) -> tuple[Any, RunnableConfig]:
+    async def _addressed(
+        self, input: Any, config: RunnableConfig, saver: Saver, exits: AsyncExitStack
+    ) -> tuple[Any, RunnableConfig]:
         """Give a bare answer the id of the one question that waits. Otherwise any child could take it."""
         nested = pregel.is_nested(config)
         answer = pregel.take_bare_answer(config) if nested else input.resume if isinstance(input, Command) else None
         if answer is None:
             return input, config
-        waiting = [each.id for each in (await self.aget_state(config)).interrupts]
+        state, run_id = await self.aget_state(config), config["configurable"].get("run_id")
+        if nested:  # the outer graph stores it in the background, so once may be too early
+            await pregel.erase_bare_answer(saver, config)
+            exits.push_async_callback(pregel.erase_bare_answer, saver, config)
+        elif run_id and str(run_id) == (state.metadata or {}).get("run_id"):
+            return None, config  # a server is repeating a dead worker's run, which had used the answer
+        waiting = [each.id for each in state.interrupts]
         if pregel.names_interrupts(answer):
             if unknown := [id for id in answer if id not in waiting]:
                 raise InputError(
@@ -127,3 +157,18 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
         if nested:
             return input, pregel.configured(config, {pregel.RESUME_MAP: {waiting[0]: answer}})
         return Command(resume={waiting[0]: answer}, update=input.update, goto=input.goto), config
+
+
+async def _with_children(graph: Any, snapshot: StateSnapshot, saver: Any) -> StateSnapshot:
+    """LangGraph lists the subgraphs of pending tasks alone. Open children are added, as tasks under their names."""
+    below, tasks = dict(graph.get_subgraphs()), list(snapshot.tasks)
+    here = pregel.configured(snapshot.config, {pregel.CHECKPOINTER: saver})
+    for child in snapshot.values.get("children", {}).values() if "turn" in snapshot.values else ():
+        if child["status"] in LIVE:
+            place = pregel.location(here, namespace_of(here["configurable"].get("checkpoint_ns", ""), child))
+            state = await below.get(child["route"], loop(True)).aget_state(place, subgraphs=True)
+            tasks.append(PregelTask(child["id"], child["route"], (), state=state if state.created_at else None))
+    for number, task in enumerate(tasks):
+        if isinstance(task.state, StateSnapshot) and not isinstance(its := below.get(task.name, loop(True)), Root):
+            tasks[number] = task._replace(state=await _with_children(its, task.state, saver))
+    return snapshot._replace(tasks=tuple(tasks))

@@ -1,9 +1,9 @@
-"""One run at a time on a thread or a run folder. The operating system frees the lock of a process that dies."""
+"""One run at a time on a thread or a run folder. The system, or Postgres, frees the lock of a process that dies."""
 
 import asyncio
 import hashlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,14 @@ CLEAN_UP_SECONDS = 2
 _holders: dict[str, Callable[[], bool]] = {}
 
 
+def _busy(what: str) -> BusyError:
+    return BusyError(f"Another run is using {what}. Wait for it to end, or stop it.")
+
+
 @asynccontextmanager
 async def hold(key: str, folder: Path | None, what: str, maybe_abandoned: Callable[[], bool]) -> AsyncIterator[None]:
     """Hold `key` in this process and, given a folder for lock files, among all processes."""
-    busy = BusyError(f"Another run is using {what}. Wait for it to end, or stop it.")
+    busy = _busy(what)
     key, deadline = f"{folder}:{key}", time.monotonic() + CLEAN_UP_SECONDS
     # A stream that was left with `break` is closed a moment later, when it is collected.
     while (holder := _holders.setdefault(key, maybe_abandoned)) is not maybe_abandoned:
@@ -52,11 +56,20 @@ async def hold(key: str, folder: Path | None, what: str, maybe_abandoned: Callab
 
 @asynccontextmanager
 async def hold_thread(
-    saver: Any, id: str, settings: Settings, maybe_abandoned: Callable[[], bool]
-) -> AsyncIterator[None]:
+    saver: Any, id: str, ns: str, settings: Settings, maybe_abandoned: Callable[[], bool]
+) -> AsyncIterator[Callable[[], Awaitable[None]] | None]:
+    """Gives a check that the lock still holds, if it is of a kind that can be lost."""
+    what, key = f"the thread {id!r}", f"{id}\0{ns}" if ns else id
+    if any(kind.__module__.startswith("langgraph.checkpoint.postgres") for kind in type(saver).__mro__):
+        from plangate.runtime.advisory import locks_beside
+
+        locks = await locks_beside(saver.conn)
+        async with hold(f"{locks}:{key}", None, what, maybe_abandoned), locks.hold(key, _busy(what)) as check:
+            yield check
+        return
     store, folder = await _place_of(saver, settings.home)
-    async with hold(f"{store}:{id}", folder, f"the thread {id!r}", maybe_abandoned):
-        yield
+    async with hold(f"{store}:{key}", folder, what, maybe_abandoned):
+        yield None
 
 
 async def _place_of(saver: Any, home: Path) -> tuple[str, Path | None]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._constants import NULL_TASK_ID, RESUME
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph.message import _messages_delta_reducer
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
@@ -61,6 +62,12 @@ def take_bare_answer(config: RunnableConfig) -> Any:
     """What an outer graph was resumed with, if it named no interrupt."""
     pad = config["configurable"].get(SCRATCHPAD)
     return pad.get_null_resume(True) if pad and config["configurable"].get(RESUMING) else None
+
+
+async def erase_bare_answer(saver: Any, config: RunnableConfig) -> None:
+    """The outer graph keeps it while its node is unfinished, and would give it to the next request too."""
+    outermost = location(config, "", config["configurable"]["checkpoint_map"][""])
+    await saver.aput_writes(outermost, [(RESUME, None)], NULL_TASK_ID)
 
 
 def names_interrupts(answer: Any) -> bool:

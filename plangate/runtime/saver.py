@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import sqlite3
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
@@ -13,11 +14,15 @@ from plangate.spec.errors import StorageError
 
 
 class Saver(BaseCheckpointSaver[Any]):
-    def __init__(self, inner: BaseCheckpointSaver[Any]) -> None:
+    def __init__(
+        self, inner: BaseCheckpointSaver[Any], still_held: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         super().__init__(serde=inner.serde)
-        self.inner, self.sync_only = inner, False
+        self.inner, self.still_held, self.sync_only = inner, still_held, False
 
     async def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
+        if self.still_held and name.startswith("put"):
+            await self.still_held()
         try:
             if not self.sync_only:
                 try:
@@ -25,9 +30,9 @@ class Saver(BaseCheckpointSaver[Any]):
                 except NotImplementedError:
                     self.sync_only = True
             return await asyncio.to_thread(getattr(self.inner, name), *args, **keywords)
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, getattr(sys.modules.get("psycopg"), "Error", OSError)) as error:
             raise StorageError(
-                f"The checkpoints can't be used: {error}. Check the disk and the permissions, then resume."
+                f"The checkpoints can't be used: {error}. Check the disk or database and its permissions, then resume."
             ) from error
 
     async def aget_tuple(self, config: Any) -> Any:
