@@ -1,1 +1,5 @@
 """The plangate command."""
+
+from plangate.cli.app import main
+
+__all__ = ["main"]
