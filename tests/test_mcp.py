@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -89,7 +90,7 @@ def test_a_hanging_call_is_bounded():
 @pytest.mark.parametrize(
     ("server", "cause"),
     [
-        ({"command": "./no-such-program"}, "No such file"),
+        ({"command": "./no-such-program"}, "no-such-program"),
         ({"command": "sh", "args": ["-c", "echo bad token $T >&2"], "env": {"T": "${SECRET}"}}, "bad token ${SECRET}"),
         ({"command": "sh", "args": ["-c", "echo $$ > pids; exec sleep 600"], "timeout": 0.5}, "no answer in 0.5"),
     ],
@@ -116,6 +117,15 @@ async def test_a_cancelled_run_leaves_no_process(starting):
         with pytest.raises(asyncio.CancelledError):
             await task
     assert_ended(1)
+
+
+def test_what_a_server_started_ends_with_it():
+    os.mkfifo("pipe")
+    pipe = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    entry = {"command": "sh", "args": ["-c", 'sleep 600 > pipe & exec "$@"', "sh", sys.executable, SERVER]}
+    assert run(team_of({"demo": entry}), [call("echo", config="a")]) == [("success", "a")]
+    assert select.select([pipe], [], [], 10)[0]  # its last writer has gone
+    os.close(pipe)
 
 
 def test_specialists_share_one_process_and_an_error_ends_it():

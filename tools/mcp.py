@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import os
 import re
+import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import IO, Any, TypeVar
 
@@ -27,6 +29,8 @@ from plangate.tools.functions import as_text, traced
 T = TypeVar("T")
 START_SECONDS = 60
 PING_SECONDS = 2
+CANCEL_SECONDS = 0.5
+TELL_ID = 'printf "%20s" $$ >&2; exec "$@"'  # the SDK keeps the process to itself, and leaves its children running
 GONE = ("Connection closed", "Session terminated")
 
 logging.getLogger("mcp").addHandler(logging.NullHandler())  # or it prints tracebacks of what we report
@@ -42,7 +46,7 @@ class Link:
     def __init__(self, server: Server, log: IO[Any]) -> None:
         self.server, self.log = server, log
         self.session: asyncio.Future[ClientSession] = asyncio.Future()
-        self.greeted = False
+        self.greeted = self.killed = False
         self.holder = asyncio.create_task(self._hold())
 
     async def _hold(self) -> None:
@@ -72,6 +76,8 @@ class Link:
             return
         # The adapter would pass the server's stderr, with any secret in it, on to ours.
         given = server.model_dump(include={"command", "args", "env", "cwd"})
+        if os.name == "posix":
+            given |= {"command": "/bin/sh", "args": ["-c", TELL_ID, "sh", server.command, *server.args]}
         process = StdioServerParameters(**given, encoding_error_handler="replace")
         async with stdio_client(process, self.log) as streams, ClientSession(*streams) as session:  # type: ignore[arg-type]
             yield session
@@ -99,6 +105,12 @@ class Link:
         """End it, and say what had gone wrong with the connection, if anything."""
         if not self.holder.cancelling():  # a second cancellation would cut short the ending of its process
             self.holder.cancel()
+        hurried = (task := asyncio.current_task()) and task.cancelling()
+        await asyncio.wait([self.holder], timeout=CANCEL_SECONDS if hurried else None)
+        if os.name == "posix" and not self.killed:
+            self.killed = True
+            with suppress(ValueError, OSError):
+                os.killpg(int(os.pread(self.log.fileno(), 20, 0)), signal.SIGKILL)
         await asyncio.wait([self.holder])
         error = None if self.holder.cancelled() else self.holder.exception()
         while isinstance(error, BaseExceptionGroup):
@@ -130,7 +142,7 @@ class Client:
             return link, await link.ask(link.greet, self.server.timeout or START_SECONDS)
         except Exception as error:
             await link.close()
-            await log.seek(max(await log.seek(0, 2) - 100_000, 0))
+            await log.seek(max(await log.seek(0, 2) - 100_000, 20 if os.name == "posix" else 0))
             said = self.redact((await log.read()).decode(errors="replace")).strip()[-1000:]
             cause = self.redact(str(error)) + (f". It wrote:\n{said}" if said else "")
         raise PlangateError(f"The MCP server {self.name!r} did not start: {cause}")

@@ -1,1 +1,1 @@
-"""Runs a file of cases against a team and scores it."""
+"""Runs cases against a team, and judges each turn in code."""

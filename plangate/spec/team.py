@@ -59,6 +59,8 @@ class Team(BaseModel, extra="forbid"):
         """What is wrong with the names, and with who calls whom."""
         specialists = [agent.name for agent in self.specialists]
         seen: dict[str, str] = {}
+        if isinstance(self.knowledge, list | tuple | dict):
+            yield "knowledge: give one folder, or a LangChain retriever."
         for place, agent in self.places():
             leads = agent is self.orchestrator
             if not NAME.fullmatch(agent.name):
@@ -72,6 +74,8 @@ class Team(BaseModel, extra="forbid"):
                 if name != GENERIC and name not in specialists:
                     known = f" The specialists are: {', '.join(sorted(specialists)) or 'none'}."
                     yield f"{place}: unknown delegate {name!r}.{did_you_mean(name, specialists) or known}"
+            if not (agent.model is None or isinstance(agent.model, str) or hasattr(agent.model, "ainvoke")):
+                yield f"{place}: `model` takes a model's name, or a LangChain chat model."
             if agent.graph is None:
                 continue
             if leads or not hasattr(agent.graph, "ainvoke"):

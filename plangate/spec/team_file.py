@@ -1,6 +1,7 @@
 """Reads a team from YAML or JSON. Paths and imports start from the file's folder."""
 
 import importlib
+import os
 import pkgutil
 import sys
 from importlib.machinery import PathFinder
@@ -37,7 +38,7 @@ def _resolved(value: Any, folder: Path, place: str, key: str = "") -> Any:
     if isinstance(value, list) and not place.endswith("]"):
         return [_resolved(each, folder, f"{place}[{n}]", key) for n, each in enumerate(value) if each is not None]
     if isinstance(value, str) and key in PATHS:
-        path = folder / Path(value.replace("\\", "/")).expanduser()
+        path = folder / os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111 (Path's raises on an unknown user)
         if key != "workspace" and not path.exists():
             raise InputError(f"{place}: {path} does not exist")
         return path
