@@ -1,7 +1,6 @@
 """Opens a workflow's run, or takes the thread's last run back to an earlier step."""
 
 import asyncio
-from pathlib import Path
 
 from langgraph.runtime import get_runtime
 from langgraph.types import Overwrite
@@ -10,21 +9,29 @@ from plangate.runtime.locks import hold
 from plangate.runtime.scope import Scope, short_id
 from plangate.runtime.state import NO_USAGE, Update, check_whole
 from plangate.spec.errors import InputError, StorageError
-from plangate.spec.plan import Plan
-from plangate.workflow.run import FORMAT, Course, RunState, digest, going_to, new_folder, targets
+from plangate.spec.plan import Plan, load_plan
+from plangate.workflow.run import (
+    FORMAT,
+    Course,
+    RunState,
+    digest,
+    folder_of,
+    going_to,
+    new_folder,
+    own_config,
+    targets,
+    values_of,
+)
 
 
 async def open_run(plan: Plan, root: Scope, state: RunState) -> Update:
     if target := state.get("from_step"):
         if "course" not in state:
             raise InputError(f"This thread has no run to do again from {target!r}.")
-        course = state["course"] | {"jumps": {}, "values": state["course"]["values"] | state["variables"]}
-        update = going_to(plan, state | {"course": course}, target, course["next"])
-        await enter(
-            plan,
-            root,
-            state | {"steps": {id: each for id, each in state["steps"].items() if id not in update["steps"]}},
-        )
+        course = state["course"] | {"jumps": {}, "values": values_of(plan, state)}
+        update = going_to(plan, state | {"course": course}, target, course["next"], afresh=True)
+        kept = {id: each for id, each in state["steps"].items() if id not in update["steps"]}
+        await enter(plan, root, state | {"steps": kept})
         return update | {"variables": course["values"]}
     info, group = get_runtime().execution_info, state["group"]
     id, about = short_id(str(info and info.task_id)), {"thread_id": root.session.thread_id, "home": root.settings.home}
@@ -37,17 +44,23 @@ async def open_run(plan: Plan, root: Scope, state: RunState) -> Update:
         id=id, values=values, folder=str(folder), started=started, next=first, jumps={}, replaced=[], archives=0
     )
     update = {"course": course, "run_folder": str(folder), "variables": values, "usage": NO_USAGE}
-    await enter(plan, root, {"course": course, "steps": {}, "origin": {"format": {"version": FORMAT}}}, resumed=False)
-    return update | {"origin": {"format": {"version": FORMAT}}} | ({"steps": Overwrite({})} if state["steps"] else {})
+    origin = {"format": {"version": FORMAT}}
+    await enter(plan, root, {"course": course, "variables": values, "steps": {}, "origin": origin}, resumed=False)
+    return update | {"origin": origin} | ({"steps": Overwrite({})} if state["steps"] else {})
 
 
 async def enter(plan: Plan, root: Scope, state: RunState, resumed: bool = True) -> None:
     """What the first node of a call does, whichever node that is."""
     check_whole(state)
     course, session = state["course"], root.session
-    folder = Path(course["folder"])
+    if not await asyncio.to_thread((folder := folder_of(plan, course)).is_dir):
+        raise StorageError(f"The run's folder {folder} is gone. Bring it back, or start a new run.")
     await session.exits.enter_async_context(hold("run", folder / ".locks", f"the run folder {folder}", lambda: False))
-    root.id = course["id"]
+    if config := await asyncio.to_thread(own_config, folder):
+        plan = await asyncio.to_thread(
+            load_plan, plan.root, values_of(plan, state), config=config.relative_to(plan.root)
+        )
+    root.id, root.memo["plan"] = course["id"], plan
     session.attach(root.id, resumed)
     drawing = [
         {"id": step.id, "title": step.title, "kind": step.type, "next": [id for id in targets(step) if id != "end"]}
@@ -56,7 +69,10 @@ async def enter(plan: Plan, root: Scope, state: RunState, resumed: bool = True) 
     ]
     root.job.details = {"folder": str(plan.root), "run_folder": str(folder), "steps": drawing}
     root.begin(plan.objective or plan.root.name)
-    root.ready, digests = True, {step.id: digest(step) for step in plan.steps}
+    root.ready = True
+    digests = await asyncio.to_thread(
+        lambda: {step.id: digest(step) for step in plan.steps if step.id in state["steps"]}
+    )
     for id, finished in state["steps"].items():
         if finished["status"] == "completed" and finished["digest"] != digests.get(id):
             root.emit("step_changed", step_id=id)

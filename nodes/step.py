@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from pathlib import Path
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import get_runtime
@@ -15,22 +14,25 @@ from plangate.runtime.state import Update, add_usage
 from plangate.spec.errors import InputError, StepError, ToolError
 from plangate.spec.plan import Conversation, HumanInput, Plan, Routing, Step
 from plangate.workflow import choices
-from plangate.workflow.run import RunState, archive, counted, digest, going_to
+from plangate.workflow.run import RunState, archive, counted, digest, folder_of, going_to, values_of
 from plangate.workflow.scripts import run_script
 from plangate.workflow.site import Site
 
 Cast = Callable[[Site], tuple[Role, Job]]
 
 
-async def run_step(plan: Plan, step: Step, cast: Cast, root: Scope, state: RunState, config: RunnableConfig) -> Update:
-    course, info = state["course"], get_runtime().execution_info
+async def run_step(id: str, cast: Cast, root: Scope, state: RunState, config: RunnableConfig) -> Update:
+    plan: Plan = root.memo["plan"]
+    step, info = next(each for each in plan.steps if each.id == id), get_runtime().execution_info
+    course = state["course"] | {"values": values_of(plan, state)}
+    state, folder = state | {"course": course}, folder_of(plan, course)
     if course["replaced"]:
-        await asyncio.to_thread(archive, Path(course["folder"]), course["replaced"], course["archives"])
+        await asyncio.to_thread(archive, folder, course["replaced"], course["archives"])
     try:
         site = _site(plan, step, root, state)
         role, job = cast(site)
-        id = short_id(str(info and info.task_id))
-        async with Scope(root.session, role, job, "step", root, id, step.config.tier or 1) as scope:
+        execution_id = short_id(str(info and info.task_id))
+        async with Scope(root.session, role, job, "step", root, execution_id, step.config.tier or 1) as scope:
             scope.begin(job.task)
             _progress(scope, site, "start")
             result, target, route = await _perform(scope, site, config)
@@ -44,17 +46,19 @@ async def run_step(plan: Plan, step: Step, cast: Cast, root: Scope, state: RunSt
         {step.variable_name: result} if isinstance(step, HumanInput) and step.variable_name else {}
     )
     update = going_to(plan, state | {"course": course | {"jumps": jumps, "values": values}}, target, step.id)
-    done = {"status": "completed", "result": result, "digest": digest(step)} | update["steps"].get(step.id, {})
+    done = {"status": "completed", "result": result, "digest": await asyncio.to_thread(digest, step)}
+    done |= update["steps"].get(step.id, {})
     root.result = ("completed", result) if target == "end" else root.result
     usage = add_usage(state["usage"], scope.state.get("usage"))
-    return update | {"steps": update["steps"] | {step.id: done}, "usage": usage, "variables": values}
+    update |= {"usage": usage, "variables": values, "run_folder": str(folder)}
+    return update | {"steps": update["steps"] | {step.id: done}}
 
 
 def _site(plan: Plan, step: Step, root: Scope, state: RunState) -> Site:
     course, ids = state["course"], [each.id for each in plan.steps]
     finished = {id for id, each in state["steps"].items() if each["status"] == "completed"}
     passed_over = {*ids[: ids.index(step.id)], *state["steps"]} - finished
-    run, values = Path(course["folder"]), course["values"]
+    run, values = folder_of(plan, course), course["values"]
     folder = run / "execution" / step.id
     return Site(plan, root.settings, run, course["started"], values, finished, passed_over, step.filled(values), folder)
 

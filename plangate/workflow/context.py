@@ -1,6 +1,7 @@
 """What a step is given before it starts: its dependencies, and a brief of what it must leave. All of it blocks."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from plangate.prompts import clip, data, prompt, sections
@@ -9,6 +10,7 @@ from plangate.spec.plan import Conversation, fill, store_of
 from plangate.workflow.site import Site
 
 MAX_INLINE, MAX_INLINE_TOTAL = 32_000, 96_000  # bytes
+LEARNINGS = "learnings/_global/SKILL.md"
 
 
 def dependencies(site: Site) -> dict[str, Path | None]:
@@ -70,13 +72,15 @@ def brief(site: Site, is_first: bool) -> str:
         if site.parent
         else [fill(each, site.variables) for each in (site.plan.objective, site.plan.success_criteria)]
     )
-    learnings = site.plan.root / "learnings" / "_global" / "SKILL.md"
-    learnt = "learnings" in stores and learnings.is_file() and learnings.read_text("utf-8-sig", "replace")
+    learnt = ""
+    with suppress(ToolError, OSError):  # closed to this step, or not yet written
+        file = site.workspace().resolve(LEARNINGS)
+        learnt = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
     return sections(
         place,
         prompt("step_aim", aim=sections(*aims)) if any(aims) else None,
         opened and prompt("step_stores", stores=opened),
-        data(clip(learnt, MAX_INLINE), site.name_of(learnings)) if learnt else None,
+        data(clip(learnt, MAX_INLINE), LEARNINGS) if learnt else None,
         *_inlined(site),
         gate and prompt("step_gate", gate=gate),
     )

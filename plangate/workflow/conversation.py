@@ -3,6 +3,7 @@
 import asyncio
 import re
 import zlib
+from contextlib import suppress
 from typing import Any
 
 from plangate.children.recall import turn_messages
@@ -11,34 +12,37 @@ from plangate.runtime.messages import is_reply, is_request
 from plangate.runtime.role import Item, Job
 from plangate.runtime.scope import Scope
 from plangate.runtime.state import Child, State, Update
-from plangate.spec.errors import StepError, ToolError
+from plangate.spec.errors import InputError, StepError
 from plangate.spec.plan import Conversation, Foreach, Gate, Message, Scripted
-from plangate.spec.plan.text import printed
+from plangate.spec.team import GENERIC
 from plangate.spec.verdict import ValidationResult, rejected
 from plangate.validation.critic import judge
 from plangate.workflow import logs
 from plangate.workflow.context import brief
 from plangate.workflow.gate import failures
+from plangate.workflow.rows import Rows, rows_of
 from plangate.workflow.scripts import outputs_of, run_script
 from plangate.workflow.site import Site
-from plangate.workspace import Workspace, read_rows
+from plangate.workspace import Workspace
 
 FAILED = re.compile(r"^[\s*#>_`-]*STATUS[*_]*:[\s*_]*FAILED.*", re.IGNORECASE | re.MULTILINE)
 FINAL, REFLECTION = "__automatic_final_validation__", "__reflection__"
 TIERS = {1: "high", 2: "medium", 3: "low"}
+MAX_TURNS = 500  # the format's default, which a user's own setting outranks
 
 
 class Converse(Job):
-    """The cursor is the item's number, the row's, and a checksum of the description that the model has seen."""
+    """The cursor is the item's number, the row's, and checksums of the description as seen and of the item's id."""
 
     def __init__(self, site: Site, model: str | None, instructions: str | None = None) -> None:
         assert isinstance(site.step, Conversation)
         self.site, self.step, self.model, self.instructions = site, site.step, model, instructions
         self.task, config = instructions or site.step.description, site.step.config
-        self.max_calls = config.max_turns if config.max_turns != type(config)().max_turns else None
+        is_set = f"max_{'child' if site.parent else 'turn'}_calls" in site.settings.model_fields_set
+        self.max_calls = config.max_turns or (None if is_set else MAX_TURNS)
         self.serial, self.details = not config.parallel_tools, {"folder": str(site.folder)}
         self.log = logs.TurnLog(site, 0 if site.step.orchestrator or site.step.routes else 1)
-        self.rows: dict[str, list[dict[str, Any]]] = {}
+        self.rows: dict[str, Rows] = {}
 
     def _items(self, state: State) -> list[Any]:
         step, is_first = self.step, state["turn"]["start"] == 0
@@ -57,16 +61,25 @@ class Converse(Job):
         return items
 
     async def item(self, scope: Scope, state: State, after: list[int] | None) -> Item | None:
-        items, seen = self._items(state), zlib.crc32(self.step.description.encode())
+        try:
+            return await self._item(scope, state, after)
+        except (StepError, InputError):
+            with suppress(StepError):
+                await asyncio.to_thread(logs.save_session, self.site, scope.conversation, "failed", state["messages"])
+            raise
+
+    async def _item(self, scope: Scope, state: State, after: list[int] | None) -> Item | None:
+        items, seen = self._items(state), _sum(self.step.description)
         await asyncio.to_thread(self.log.write, state, scope.memo.pop("spans", []))
         if after is None:
-            return Item([0, 0, seen], await asyncio.to_thread(self._open, scope, state), last=len(items) == 1)
+            return Item([0, 0, seen, 0], await asyncio.to_thread(self._open, scope, state), last=len(items) == 1)
         changed = prompt("description_changed", text=self.step.description) if after[2] != seen else None
-        for number in range(after[0], len(items)):
-            item, row = items[number], after[1] + 1 if number == after[0] else 0
-            cursor, last = [number, row, seen], number == len(items) - 1
+        at, is_there = _find(items, after)
+        for number in range(at, len(items)):
+            item, row = items[number], after[1] + 1 if number == at and is_there else 0
+            cursor, last = [number, row, seen, _sum(item.id)], number == len(items) - 1
             if isinstance(item, Foreach):
-                if row < len(rows := await self._rows(scope, item)):
+                if row < len(rows := await self._rows(scope, item, row, "error" in state["turn"])):
                     return Item(cursor, item.render(rows[row], self.site.variables), changed)
             elif row == 0 and isinstance(item, Scripted):
                 return Item(cursor, note=sections(changed, await self._scripts(scope, item)), last=last)
@@ -77,32 +90,17 @@ class Converse(Job):
     def _open(self, scope: Scope, state: State) -> str:
         site, is_first = self.site, state["turn"]["start"] == 0
         text = sections(self.step.description if is_first else None, self.instructions, brief(site, is_first))
-        for folder in site.folder, site.top.folder / "shared":
-            folder.mkdir(parents=True, exist_ok=True)
+        site.make()
+        with suppress(FileExistsError):
+            (site.top.folder / "shared").mkdir()
         prompts = {"system_prompt": scope.system, "user_message": text, "model": scope.model, "saved_at": logs.when()}
         logs.save(site.logs / "execution" / "todo-task-prompts.json", site.labels | prompts)
         logs.save_session(site, scope.conversation, "running", state["messages"])
         return text
 
-    async def _rows(self, scope: Scope, item: Foreach) -> list[dict[str, Any]]:
-        """Queried once and kept with the logs, since the turns may change the table."""
-
-        def read() -> Any:
-            path = self.site.logs / f"rows-{item.id}.json"
-            if (kept := logs.load(path)) is None or kept["source_sql"] != item.source_sql:
-                try:
-                    found = read_rows(self.site.database, item.source_sql)
-                except ToolError as error:
-                    raise StepError(f"the query of its item {item.id!r} failed: {error}") from None
-                rows = [
-                    {key: printed(each) if isinstance(each, bytes) else each for key, each in row.items()}
-                    for row in found
-                ]
-                logs.save(path, kept := {"source_sql": item.source_sql, "rows": rows})
-            return kept["rows"]
-
+    async def _rows(self, scope: Scope, item: Foreach, done: int, failed: bool) -> Rows:
         if item.id not in self.rows:
-            rows = await asyncio.to_thread(read)
+            rows = await asyncio.to_thread(rows_of, self.site, item, done, failed)
             self.rows[item.id] = rows[: item.max_iterations or None]
             if dropped := len(rows) - len(self.rows[item.id]):
                 scope.emit("rows_dropped", **self.site.labels, item_id=item.id, dropped=dropped, total=len(rows))
@@ -113,7 +111,7 @@ class Converse(Job):
         stopped: list[StepError] = []
 
         async def run(call: Any) -> str:
-            site = self.site.call(call.script, "scripts/items", item.id, call.id)
+            site = self.site.call(call.script, "scripts/items", item.id, call.id).narrowed(item.writes)
             async with slots:
                 try:  # after a failure, those that run may finish, and no other starts
                     return "" if stopped else await run_script(scope, site, call.script.arguments(call.parameters))
@@ -129,7 +127,7 @@ class Converse(Job):
 
     def _current(self, state: State) -> Any:
         items = self._items(state)
-        return items[min(state["turn"]["cursor"][0], len(items) - 1)]
+        return items[min(_find(items, state["turn"]["cursor"])[0], len(items) - 1)]
 
     async def check(self, scope: Scope, state: State) -> tuple[ValidationResult | None, Update]:
         await asyncio.to_thread(self.log.write, state, scope.memo.pop("spans", []))
@@ -171,7 +169,10 @@ class Converse(Job):
         )
 
     async def workspace(self, scope: Scope) -> Workspace:
-        return self.site.workspace(self._current(scope.state).writes)
+        site = self.site.narrowed(self._current(scope.state).writes)
+        if self.step.id == GENERIC and scope.parent and isinstance(caller := scope.parent.job, Converse):
+            site = site.narrowed(caller._current(scope.parent.state).writes)  # it has its caller's rights, no more
+        return site.workspace()
 
     async def snapshotters(self, scope: Scope) -> list[Any]:
         return [self.site.snapshots()]
@@ -187,6 +188,16 @@ class Converse(Job):
             return result
 
         return await asyncio.to_thread(write)
+
+
+def _sum(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+def _find(items: list[Any], cursor: list[int]) -> tuple[int, bool]:
+    """Where the cursor's item is now, since a person may have edited the plan, and whether it is still there."""
+    found = (number for number, item in enumerate(items) if not cursor[0] or _sum(item.id) == cursor[3])
+    return next(((number, True) for number in found), (cursor[0], False))
 
 
 def _last_reply(state: State) -> str:

@@ -1,19 +1,17 @@
 """Runs a gate on a step's files, and says how it went."""
 
 import asyncio
-from functools import partial
 
 from plangate.runtime.scope import Scope
 from plangate.spec.plan import Schema
 from plangate.validation.gates import check_gate
 from plangate.workflow.logs import save, when
 from plangate.workflow.site import Site
-from plangate.workspace import read_rows
 
 
 async def failures(scope: Scope, site: Site, schema: Schema) -> str:
     """Every problem, one to a line."""
-    found = await asyncio.to_thread(check_gate, schema, site.locate, partial(read_rows, site.database), site.is_fresh)
+    found = await asyncio.to_thread(check_gate, schema, site.locate, site.rows, site.is_fresh)
     event = site.labels | {
         "is_nested_execution": site.parent is not None,
         "overall_pass": not found.problems,

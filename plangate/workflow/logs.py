@@ -17,6 +17,7 @@ from plangate.workspace import replace_file
 if TYPE_CHECKING:
     from plangate.workflow.site import Site
 
+SESSION = "session.json"
 ROLES = {"human": "user", "ai": "assistant", "tool": "tool_result"}
 
 
@@ -136,13 +137,17 @@ def history(messages: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def save_session(site: "Site", id: str, status: str, messages: Sequence[Any]) -> None:
-    """A route's calls share one session. That of an earlier conversation is archived."""
-    folder = site.folder.parent.parent if site.parent else site.folder
-    earlier = load(folder / "session.json") if site.parent else None
-    if isinstance(earlier, dict) and earlier.get("session_id") != id:
-        save(folder / "archive" / f"session-{when().replace(':', '')}.json", earlier)
+    """A route's calls share one session. Agents can write where it is shown, so the one in logs/ is the original."""
+    site.make()
+    shown, kept = (each.parent.parent if site.parent else each for each in (site.folder, site.logs))
+    earlier = load(kept / SESSION)
+    if earlier and earlier["session_id"] != id:
+        save(kept / "archive" / f"session-{earlier['session_id']}.json", earlier)
         earlier = None
     session = {"session_id": id, **site.labels, "status": status, "updated_at": when()}
-    session["created_at"] = earlier.get("created_at") if isinstance(earlier, dict) else when()
-    turns = sum(map(is_request, messages))
-    save(folder / "session.json", session | {"execution_turn_count": turns, "conversation_history": history(messages)})
+    session["created_at"] = earlier["created_at"] if earlier else when()
+    session |= {"execution_turn_count": sum(map(is_request, messages)), "conversation_history": history(messages)}
+    save(kept / SESSION, session)
+    is_output = not site.parent and SESSION in (rule.name for rule in site.step.final_gate.files)
+    if not (is_output or (shown / SESSION).is_dir()):
+        save(shown / SESSION, session)

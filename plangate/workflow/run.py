@@ -1,6 +1,7 @@
 """A workflow run: its state, its folder, and the order of its steps."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Sequence
 from itertools import count
@@ -12,10 +13,12 @@ from typing_extensions import TypedDict
 from plangate.runtime.state import Ledger, Update, Usage
 from plangate.spec.errors import StepError
 from plangate.spec.plan import END, HumanInput, Plan, Routing, Step
+from plangate.spec.plan.workspace import CONFIG
 from plangate.workflow.logs import save
 
 FORMAT = 1
 MAX_JUMPS, MAX_HUMAN_JUMPS, MAX_PICKS = 5, 25, 2
+AGAIN = "To go on, run again from a step (--from STEP, or the input from_step)."
 
 
 class Start(TypedDict, total=False):
@@ -57,7 +60,27 @@ class RunState(Start, Outcome, total=False):
 
 
 def digest(step: Step) -> str:
-    return hashlib.sha256(step.model_dump_json(exclude={"path"}).encode()).hexdigest()[:16]
+    """Of its text and its scripts, wherever the workflow's folder is. Blocks."""
+
+    def plain(value: Any) -> Any:
+        return value.read_bytes().hex() if value.is_file() else None
+
+    return hashlib.sha256(json.dumps(step.model_dump(), default=plain).encode()).hexdigest()[:16]
+
+
+def folder_of(plan: Plan, course: Course) -> Path:
+    """The workflow may have been moved since the run began."""
+    return plan.root.joinpath(*Path(course["folder"]).parts[-3:])
+
+
+def values_of(plan: Plan, state: RunState) -> dict[str, str]:
+    """A run keeps the values that it began with, and takes from the plan only those that were added since."""
+    course = state["course"]
+    return plan.groups.get(Path(course["folder"]).name, plan.variables) | course["values"] | state["variables"]
+
+
+def own_config(folder: Path) -> Path | None:
+    return next((path for name in (CONFIG, "step_config.json") if (path := folder / name).is_file()), None)
 
 
 def new_folder(plan: Plan, id: str, group: str, iteration: int | None, about: dict[str, Any]) -> tuple[Path, int]:
@@ -71,9 +94,10 @@ def new_folder(plan: Plan, id: str, group: str, iteration: int | None, about: di
         if note.is_file() and id in note.read_text("utf-8", "replace"):
             break
         try:
-            if iteration is None:
-                folder.parent.mkdir(parents=True)
-            folder.mkdir(parents=True)
+            if not own_config(folder):  # else a person has made it ready
+                folder.parent.mkdir(parents=True, exist_ok=iteration is not None)
+                folder.mkdir()
+            (folder / "execution").mkdir()
         except FileExistsError:
             continue
         save(note, {"format": FORMAT, "id": id, "group": group, **about})
@@ -93,11 +117,13 @@ def archive(folder: Path, steps: Sequence[str], number: int) -> None:
     partial.rename(done)
 
 
-def going_to(plan: Plan, state: RunState, target: str, also_ran: str) -> Update:
+def going_to(plan: Plan, state: RunState, target: str, also_ran: str, afresh: bool = False) -> Update:
     """A step that has run is run again only after its files, and those of the steps after it, are archived."""
     course, ids = state["course"], [step.id for step in plan.steps]
     ran = {also_ran, *(id for id, each in state["steps"].items() if each["status"] == "completed")}
-    replaced = [id for id in ids[ids.index(target) :] if id in ran] if target in ran and target != END else []
+    replaced = (
+        [id for id in ids[ids.index(target) :] if id in ran] if (afresh or target in ran) and target != END else []
+    )
     course = course | {"next": target, "replaced": replaced, "archives": course["archives"] + bool(replaced)}
     return {"course": course, "steps": {id: {"status": "archived"} for id in replaced}}
 
@@ -110,7 +136,7 @@ def counted(plan: Plan, step: Step, target: str, route: str | None, jumps: dict[
     key = f"{step.id} -> {route or target}"
     limit = MAX_PICKS if isinstance(step, Routing) else MAX_HUMAN_JUMPS if isinstance(step, HumanInput) else MAX_JUMPS
     if jumps.get(key, 0) == limit:
-        raise StepError(f"it has led to {route or target!r} {limit} times, which is the limit for a loop.")
+        raise StepError(f"it has led to {route or target!r} {limit} times, which is the limit for a loop. {AGAIN}")
     return jumps | {key: jumps.get(key, 0) + 1}
 
 

@@ -4,18 +4,20 @@ import asyncio
 import shutil
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from plangate.prompts import clip, prompt, sections
 from plangate.runtime.scope import Scope
-from plangate.spec.errors import StepError, ToolError
+from plangate.spec.errors import InputError, StepError, ToolError
 from plangate.spec.plan import Script
 from plangate.workflow.context import dependencies
 from plangate.workflow.gate import failures
 from plangate.workflow.logs import load, save, when
 from plangate.workflow.site import Site
+from plangate.workspace.snapshots import Change
 
 SHOWN = 4000  # characters of its output
 
@@ -31,11 +33,14 @@ async def run_script(
         return str(earlier["result"])
     if earlier and delegation:
         raise StepError(earlier.get("error") or prompt("unknown_outcome"))
+    if earlier.get("status") == "running" and "snapshot" in earlier:
+        await asyncio.to_thread(_refuse_to_repeat, site, log, earlier)
     arguments = await asyncio.to_thread(_prepare, site)
+    entry: dict[str, Any] = site.labels | {"status": "running", "started_at": when(), "parameters": parameters}
     if site.stores("write"):
         label = f"before the script {script.id} ({scope.id})"
-        scope.emit("snapshot", id=await asyncio.to_thread(site.snapshots().take, label), label=label)
-    entry: dict[str, Any] = site.labels | {"status": "running", "started_at": when(), "parameters": parameters}
+        entry["snapshot"] = await asyncio.to_thread(site.snapshots().take, label)
+        scope.emit("snapshot", id=entry["snapshot"], label=label)
     await asyncio.to_thread(save, log, entry)
     try:
         entry["output"] = await _run(scope, site, script, arguments, parameters, delegation)
@@ -49,10 +54,26 @@ async def run_script(
     return result
 
 
+def _refuse_to_repeat(site: Site, log: Path, entry: dict[str, Any]) -> None:
+    """A script that was cut off is simply run again, unless its stores have changed. Then a person decides, once."""
+    stores = [(site.plan.root / store).resolve() for store in site.stores("write")]
+    try:
+        changes = site.snapshots().changes(entry["snapshot"])
+    except InputError:  # the snapshot is gone, or the step's stores are no longer the same
+        changes = [Change("revert", store / "*") for store in stores]
+    if changed := [each.path for each in changes if any(store in each.path.parents for store in stores)]:
+        error = (
+            f"the script {site.step.id!r} was cut off, and {site.name_of(changed[0])} has changed since it started. "
+            f"Resume to run it again on top of that, or first undo the change: plangate restore {entry['snapshot']}"
+        )
+        save(log, entry | {"status": "failed", "error": error})
+        raise StepError(error)
+
+
 def _prepare(site: Site) -> list[str]:
     """Empty the output folder, and return the script's arguments."""
     found = dependencies(site)
-    site.folder.mkdir(parents=True, exist_ok=True)
+    site.make()
     for each in site.folder.iterdir():
         if each.name != "code" and each not in found.values():
             shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()

@@ -1,16 +1,18 @@
 """Where one step or call works: its folders, and what is open to it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plangate.spec.errors import ToolError
-from plangate.spec.plan import ROOT_FOLDERS, STORES, Conversation, Plan, Step, Store
+from plangate.spec.errors import StepError, ToolError
+from plangate.spec.plan import ROOT_FOLDERS, STORES, Conversation, Plan, Script, Step, Store
 from plangate.spec.settings import Settings
-from plangate.workspace import Snapshots, Workspace
+from plangate.workspace import Snapshots, Workspace, read_rows
 
 HINT = 'The store is opened by "{store}_access": "read" or "read-write" for this step in planning/step_config.json.'
+# A gate looks for these at the workflow's root and then in the step's folder, where an agent's file of that name goes.
+ALSO_OWN = ("db", "memory", "output", "evaluation", "logs", "soul")
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,6 @@ class Site:
         return self.run / "logs" / self.folder.relative_to(self.run / "execution")
 
     @property
-    def database(self) -> Path:
-        return self.plan.root / "db" / "db.sqlite"
-
-    @property
     def labels(self) -> dict[str, Any]:
         """What events and logs say of the step."""
         index = next(number for number, step in enumerate(self.plan.steps) if step.id == self.top.step.id)
@@ -53,14 +51,34 @@ class Site:
 
     def name_of(self, path: Path) -> str:
         """A path as this step's file tools take it."""
-        return path.relative_to(self.run if path.is_relative_to(self.run) else self.plan.root).as_posix()
+        bases = (each for each in (self.run, self.run.resolve(), self.plan.root) if path.is_relative_to(each))
+        return next((path.relative_to(base) for base in bases), path).as_posix()
+
+    def make(self) -> None:
+        """Make the folder. The runtime is not confined, so it follows no link that a command left on the way."""
+        try:
+            if self.folder.resolve() != self.run.resolve() / self.folder.relative_to(self.run):
+                raise OSError(0, "a link stands in its way")
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError) as error:
+            why = getattr(error, "strerror", error)
+            raise StepError(f"the folder {self.name_of(self.folder)} can't be made: {why}. Remove that.") from None
+
+    def rows(self, sql: str) -> list[dict[str, Any]]:
+        """The rows of a query that the plan holds."""
+        return read_rows(self.workspace(reads=[self.plan.root / "db"]).resolve("db/db.sqlite"), sql)
+
+    def narrowed(self, writes: Collection[str] | None) -> "Site":
+        """With no stores left to write but those named. None narrows nothing."""
+        closed = {store: "read" for store in self.stores("write") if writes is not None and store not in writes}
+        return replace(self, step=self.step.model_copy(update={"access": self.step.access | closed}))
 
     def stores(self, *access: str) -> list[Store]:
         return [store for store in STORES if self.step.access[store] in access]
 
-    def workspace(self, writes: Collection[str] | None = None, reads: Collection[Path] = ()) -> Workspace:
+    def workspace(self, reads: Collection[Path] = ()) -> Workspace:
         root, execution, config = self.plan.root, self.run / "execution", self.step.config
-        writable = [root / store for store in self.stores("write") if writes is None or store in writes]
+        writable = [root / store for store in self.stores("write")]
         readable = [root / name for name in (*self.stores("read", "write"), *config.read_paths)]
         readable += [root / "skills" / name for name in config.skills]
         aliases = {path.relative_to(root).parts[0]: root / path.relative_to(root).parts[0] for path in readable}
@@ -68,9 +86,9 @@ class Site:
         env = {f"VAR_{name}": value for name, value in self.variables.items()}
         env["STEP_OUTPUT_DIR"] = str(self.folder)
         env["STEP_EXECUTION_DIR"] = str(self.parent.folder if self.parent else execution)
-        env |= {"DB_PATH": str(self.database)} if self.step.access["db"] != "none" else {}
-        # Scripts may live among the learnings, and no model is to rewrite one.
-        scripts = [each.parent for each in self._scripts] if root / "learnings" in writable else []
+        env |= {"DB_PATH": str(root / "db" / "db.sqlite")} if self.step.access["db"] != "none" else {}
+        # Scripts may live among the learnings, and no model is to rewrite one or to add one.
+        scripts = [*self._script_folders(self.plan.steps)] if root / "learnings" in writable else []
         return Workspace(
             self.folder,
             writable=(self.top.folder, *writable),
@@ -82,17 +100,15 @@ class Site:
             confined=self.settings.sandbox,
         )
 
-    @property
-    def _scripts(self) -> Iterator[Path]:
-        def walk(step: Step) -> Iterator[Path]:
-            if isinstance(step, Conversation):
+    def _script_folders(self, steps: Iterable[Step]) -> Iterator[Path]:
+        """Where the loader found a script, or may take one next time: a step with no items can be a `regular` one."""
+        for step in steps:
+            if isinstance(step, Conversation) and (step.items or step.routes):
                 calls = [call.script for item in step.items for call in getattr(item, "calls", ())]
-                for each in (*(route.step for route in step.routes), *calls):
-                    yield from walk(each)
-            elif (path := getattr(step, "path", None)) and path.is_relative_to(self.plan.root / "learnings"):
-                yield path
-
-        return (path for step in self.plan.steps for path in walk(step))
+                yield from self._script_folders([*(route.step for route in step.routes), *calls])
+            elif isinstance(step, Conversation | Script):
+                yield self.plan.root / "learnings" / step.id
+                yield from [step.path.parent] if isinstance(step, Script) else []
 
     def snapshots(self) -> Snapshots:
         """Of its own files, the shared ones and its stores. Other calls' folders are theirs."""
@@ -105,7 +121,7 @@ class Site:
         """The file that an output or a gate names. A link can't lead a gate to a file that the step may not read."""
         first, root = name.partition("/")[0], self.plan.root
         path = root / name if first in ROOT_FOLDERS and "/" in name else self.folder / name
-        if first == "db" and not path.exists() and (self.folder / name).exists():
+        if first in ALSO_OWN and not path.exists() and (self.folder / name).exists():
             path = self.folder / name
         if first in ("execution", "shared") and not path.exists():
             path = (self.run if first == "execution" else self.top.folder) / name

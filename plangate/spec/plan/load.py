@@ -13,14 +13,15 @@ from plangate.spec.plan.steps import Steps
 from plangate.spec.plan.workspace import Workspace, distinct, within
 
 
-def load_plan(folder: str | Path, variables: Mapping[str, str] | None = None) -> Plan:
+def load_plan(folder: str | Path, variables: Mapping[str, str] | None = None, *, config: Path | None = None) -> Plan:
     """Read and check a workflow, given its folder or its plan.json. `variables` override the workflow's own.
 
+    `config`, a path within the folder, is read in place of planning/step_config.json.
     Raises one PlanError that lists every problem.
     """
     found: dict[Problem, None] = {}
     root, file = _find(Path(folder))
-    workspace = Workspace(root, found)
+    workspace = Workspace(root, found, config)
     source = read(written.PlanFile, file, Place(found, file.relative_to(root).as_posix()))
     every = _every_step(source)
     workspace.read_variables(variables or {}, (step.variable_name for step in every if step.variable_name))

@@ -77,7 +77,7 @@ class Config(Frozen):
     provider: str | None = None
     model: Annotated[str | None, text.fill] = None
     tier: Literal[1, 2, 3] | None = None
-    max_turns: int = 500
+    max_turns: int | None = None
     servers: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
@@ -282,6 +282,16 @@ class Plan(Frozen):
     variables: dict[str, str] = {}
     groups: dict[str, dict[str, str]] = {"default": {}}
     mcp_servers: Annotated[dict[str, dict[str, Any]], Field(repr=False)] = {}
+
+    def overrides(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """The variables that a run is given, as text. A slip in a name would leave the default in force."""
+        known = {*self.variables, *(name for values in self.groups.values() for name in values)}
+        known |= {step.variable_name for step in self.steps if isinstance(step, HumanInput) and step.variable_name}
+        for name, value in given.items():
+            near = "" if name in known else did_you_mean(name, known - given.keys())
+            if near or not text.VARIABLE.fullmatch(f"{{{{{name}}}}}") or "\0" in str(value):
+                raise InputError(f"The variable {name!r} is unknown, or its name or value can't be used.{near}")
+        return {name: text.printed(value) for name, value in given.items()}
 
     def verify(self) -> None:
         """Refuse what the loader would have, for a plan that was built or changed in code."""

@@ -14,6 +14,7 @@ from plangate.spec.plan.problems import Place, Problem
 from plangate.spec.plan.reading import W, Written, read
 
 MAX_GROUPS = 200
+CONFIG = "planning/step_config.json"
 _TIERS: dict[str | None, Any] = {"high": 1, "medium": 2, "low": 3}
 # Custom tools that stand for the file and command tools which every step has.
 _OWN_TOOLS = ("*", "execute_shell_command", "diff_patch_workspace_file", "read_workspace_file", "list_workspace_files")
@@ -44,14 +45,14 @@ def distinct(what: str, named: Iterable[tuple[str, Place]], folders: bool = True
 class Workspace:
     """One workflow's folder, while its plan is being loaded."""
 
-    def __init__(self, root: Path, found: dict[Problem, None]) -> None:
+    def __init__(self, root: Path, found: dict[Problem, None], config: Path | None = None) -> None:
         self.root, self.found = root, found
         self.unreadable: set[type[Written]] = set()
         manifest = self._read(written.Manifest, "workflow.json")
         self.layout = manifest.code_layout_version if manifest else 0
         if manifest and self.layout > 1:
             (manifest.at / "code_layout_version").report(f"Version {self.layout} is newer than plangate reads (1).")
-        self.config_file = self._read(written.ConfigFile, "planning/step_config.json", "steps")
+        self.config_file = self._read(written.ConfigFile, config.as_posix() if config else CONFIG, "steps")
         entries = self.config_file.steps if self.config_file else []
         distinct("config for step", ((entry.id, entry.at / "id") for entry in entries), folders=False)
         self.configs = {entry.id: entry for entry in entries}
@@ -166,7 +167,7 @@ class Workspace:
             provider=(llm.provider or None) if llm else None,
             model=llm.model_id if llm else None,
             tier=_TIERS.get(source.execution_tier),
-            max_turns=source.execution_max_turns or Config().max_turns,
+            max_turns=source.execution_max_turns or None,
             servers=tuple(dict.fromkeys(tool.partition(":")[0] for tool in tools)),
             tools=tools,
             skills=tuple(dict.fromkeys(source.enabled_skills)),
