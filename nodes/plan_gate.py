@@ -38,7 +38,10 @@ async def _write(state: State, update: Update, call: ToolCall) -> str:
     kept = [step for step in update["plan"] or () if step["id"] in started - new]
     if found := list(problems(steps, scope.delegates, kept)):
         raise ToolError(prompt("bad_plan", problems="\n".join(f"- {each}" for each in found)))
-    gone = [step["id"] for step in update["plan"] or () if step not in steps and step not in kept]
+    gone: list[str] = []
+    for step in in_order(update["plan"] or ()):
+        if step not in kept and (step not in steps or any(id in gone for id in step["depends_on"])):
+            gone.append(step["id"])
     queued = [run for id in gone for run in runs.get(id, {}).values() if run["status"] == "queued"]
     await scope.nursery.stop([run["id"] for run in queued], prompt("replaced"), "skipped")
     if queued:

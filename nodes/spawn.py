@@ -50,9 +50,7 @@ class Entries:
 
 
 def _is_same_work(earlier: Child, child: Child) -> bool:
-    """A step that the orchestrator handed over itself has its own words, and no `planned` mark."""
-    same_task = not earlier.get("planned") or earlier["instructions"] == child["instructions"]
-    return same_task and (earlier["route"], earlier["after"]) == (child["route"], child["after"])
+    return all(earlier.get(key) == child.get(key) for key in ("route", "planned", "check", "after"))
 
 
 async def spawn(scope: Scope, state: State) -> Update:
@@ -88,7 +86,7 @@ async def _hand_over(entries: Entries, call: ToolCall) -> str:
     if step:
         if missing := [id for id in step["depends_on"] if id not in entries.latest]:  # its handover had wrong arguments
             raise ToolError(prompt("not_ready", step=step["id"], missing=", ".join(missing)))
-        child |= {"step": step["id"], "after": waits_for(step, item, entries.latest)}
+        child |= {"step": step["id"], "planned": step["task"], "after": waits_for(step, item, entries.latest)}
         child["check"] = step["check"].replace("{item}", item or "each item")
         child |= {"item": item} if item else {}
     # A plan that was started in the same message already runs this step.

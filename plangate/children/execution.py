@@ -99,6 +99,7 @@ async def _converse(scope: Scope, child: Child, config: RunnableConfig) -> Child
     else:
         state = await converse(scope, subgraph_config(scope, config, ns, resume, base))
     outcome = ending(state)
+    outcome["started"] = min(outcome["started"], child["started"])  # its own is the earlier only after a resume
     outcome["result"] = await scope.job.finish(scope, state, outcome["result"])
     return outcome
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -29,16 +30,18 @@ class Nursery:
         """Start those that should be running and are not. That is also all there is to crash recovery."""
         for id in ids:
             if id not in self.children and ledger[id]["status"] in LIVE:
-                child = ledger[id].copy()
+                self.children[id] = ledger[id].copy()
+                self._announce(self.children[id], "queued")
+            child, task = self.children.get(id), self._tasks.get(id)
+            if child and child["status"] == "queued" and (task is None or task.done()):  # done: it was held up
                 after = [self.children.get(each) or ledger[each] for each in child.get("after", ())]
                 self._tasks[id] = asyncio.create_task(self._run(child, after, self._ahead_of(child), launch))
-                self.children[id] = child
-                self._announce(child, "queued")
 
     def _ahead_of(self, child: Child) -> list[Child]:
         if "conversation" not in child:
             return []
-        return [each for each in self.children.values() if each["route"] == child["route"] and each["status"] in LIVE]
+        earlier = takewhile(lambda each: each is not child, self.children.values())
+        return [each for each in earlier if each["route"] == child["route"] and each["status"] in LIVE]
 
     async def _run(self, child: Child, after: list[Child], ahead: list[Child], launch: Launch) -> None:
         if tasks := [self._tasks[each["id"]] for each in after + ahead if each["id"] in self._tasks]:

@@ -60,7 +60,8 @@ def step_named(steps: Sequence[Step], task_id: str) -> tuple[Step | None, str | 
 
 
 def executions(step: Step) -> Iterator[Child]:
-    base: Child = {"route": step["specialist"], "step": step["id"], "tier": step["preferred_tier"], "planned": True}
+    base: Child = {"route": step["specialist"], "step": step["id"], "planned": step["task"]}
+    base["tier"] = step["preferred_tier"]
     if not step["for_each"]:
         yield base | {"task_id": step["id"], "instructions": step["task"], "check": step["check"]}
     for item in step["for_each"]:

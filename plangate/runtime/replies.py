@@ -22,10 +22,13 @@ def is_cut(reply: AIMessage) -> bool:
 
 def mended(scope: Scope, reply: AIMessage, history: Sequence[BaseMessage]) -> tuple[list[BaseMessage], bool]:
     """The messages to add, and whether the model stumbled and is to be asked again."""
+    if (used := scope.memo.get("ids")) is None:
+        used = scope.memo["ids"] = {each.tool_call_id if isinstance(each, ToolMessage) else each.id for each in history}
+    if not reply.id or reply.id in used:  # as from a cache: it would replace the earlier message
+        reply = reply.model_copy(update={"id": str(uuid.uuid4())})
+    used.add(reply.id)
     if reply.tool_calls or reply.invalid_tool_calls:
-        if "call ids" not in scope.memo:
-            scope.memo["call ids"] = {each.tool_call_id for each in history if isinstance(each, ToolMessage)}
-        added = with_sound_calls(reply, scope.memo["call ids"])
+        added = with_sound_calls(reply, used)
         return added, len(added) > len(reply.tool_calls + reply.invalid_tool_calls)
     text = str(reply.text)
     if not text.strip():
@@ -46,7 +49,8 @@ def with_sound_calls(reply: AIMessage, used: set[str]) -> list[BaseMessage]:
     for call in (*reply.tool_calls, *reply.invalid_tool_calls):
         id = call["id"] if call["id"] and call["id"] not in used else f"call_{uuid.uuid4().hex[:12]}"
         used.add(id)
-        name, args = call["name"] or "unnamed", call["args"]
+        # Providers refuse a history that holds any other name.
+        name, args = re.sub(r"[^A-Za-z0-9_-]", "_", call["name"] or "unnamed")[:64], call["args"]
         if is_cut(reply) or not isinstance(args, dict):
             errors.append(ToolMessage(prompt("broken_call"), tool_call_id=id, name=name, status="error"))
             args = {}

@@ -164,7 +164,7 @@ class Scope:
         if self.begun:
             outcome, text = _outcome(error) if error else self.result
             self.session.build.recorder.run_completed(
-                RunCompleted(self.id, self.session.id, outcome, text, time.time())
+                RunCompleted(self.id, self.session.id, outcome, self.session.build.models.redact(text), time.time())
             )
 
 

@@ -49,7 +49,7 @@ class Child(TypedDict, total=False):
     step: str
     item: str
     check: str
-    planned: bool  # started by the runtime, not by a handover
+    planned: str  # the step's task, as the plan had it then
     parameters: dict[str, Any]
     after: list[str]
     conversation: str  # for a route that goes on where it left off: the execution that began it

@@ -57,7 +57,8 @@ async def _written(scope: Scope, old: Sequence[BaseMessage], limit: int) -> str:
     while True:
         case = HumanMessage(data(_fitted(lines, size), "transcript"))
         try:
-            return str((await call_model(scope, "summary", scope.model, system, [case])).text)
+            reply = await call_model(scope, "summary", scope.model, system, [case])
+            return reply.text.strip() or _fitted(lines, limit // 3)
         except TooLongError:
             if (size := min(size, len(case.text)) // 3) < 300:
                 raise

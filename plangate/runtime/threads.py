@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import anyio
 
+from plangate.spec.errors import InputError
+
 T = TypeVar("T")
 
 
@@ -36,6 +38,8 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 def iterate(stream: AsyncGenerator[T], loop: asyncio.AbstractEventLoop) -> Iterator[T]:
     """Drive a stream on another thread's loop. Leaving early cancels it, and waits for it to clean up."""
+    if loop is asyncio._get_running_loop():
+        raise InputError("A blocking call from an async tool would wait for itself. Use `await graph.ainvoke(...)`.")
     items: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()
     ended, context = threading.Event(), contextvars.copy_context()
 

@@ -19,6 +19,7 @@ from plangate.spec.errors import ToolError
 # Notes are pending writes on the current checkpoint, under task ids that LangGraph doesn't know and so ignores.
 JOURNAL = "plangate_write"
 DECISIONS = ["approve", "edit", "reject"]
+TAKE_THEIR_OWN = ("snapshot", "recover")
 
 
 async def never_twice(call: ToolCall, proceed: Proceed) -> Any:
@@ -106,7 +107,7 @@ def _decision(call: ToolCall, answer: Any) -> dict[str, Any]:
 
 async def snapshotted(call: ToolCall, proceed: Proceed) -> Any:
     scope = call.scope
-    if call.name not in ("snapshot", "recover"):  # each takes its own
+    if call.name not in TAKE_THEIR_OWN:
         try:
             await scope.session.once((scope.id, "snapshot"), lambda: _first_snapshot(scope))
         except Exception as error:
@@ -115,8 +116,8 @@ async def snapshotted(call: ToolCall, proceed: Proceed) -> Any:
 
 
 async def _first_snapshot(scope: Scope) -> None:
-    state = scope.state
-    if not any(mark_of(each) == "write" for each in state["messages"][state["turn"]["start"] :]):
+    messages = scope.state["messages"][scope.state["turn"]["start"] :]
+    if not any(mark_of(each) == "write" and each.name not in TAKE_THEIR_OWN for each in messages):
         await take_snapshot(scope, f"before the first write of {scope.role.name} ({scope.id})")
 
 
