@@ -41,12 +41,12 @@ class FolderKnowledge:
         return Index(self._home.resolve() / "indexes" / f"{name}.sqlite")
 
     async def refresh(self, progress: Progress | None = None) -> list[str]:
-        from filelock import AsyncFileLock
+        import filelock  # its names load on first use, which touches the disk
 
         stale, problems = await _off_loop(self._survey)
         if stale or await self._unembedded():
             # Whoever comes second waits, and then finds the work done.
-            async with await _off_loop(lambda: AsyncFileLock(self._index.path.with_suffix(".lock"))):
+            async with await _off_loop(lambda: filelock.AsyncFileLock(self._index.path.with_suffix(".lock"))):
                 report = progress or (lambda done, total: None)
                 await self._embed_all(report, await self._read_all(report))
             _, problems = await _off_loop(self._survey)
