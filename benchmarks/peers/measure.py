@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,9 +25,11 @@ def install_peers() -> None:
 
 def measure(contender, kind, seed, conversations=1, turns=1, workers=1, slow=False, prefix=(), **options) -> dict:
     latency = {"first_token": FIRST_TOKEN, "tokens_per_second": SPEED} if slow else {}
-    sent: list[int] = []
+    sent, first_calls = [], []
 
     def respond(request):
+        if request.messages[-1]["role"] == "user" and re.match(r"\[[\w-]+\]", request.last):
+            first_calls.append(len(sent))
         sent.append(len(request.raw))
         return endpoint.respond(request)
 
@@ -45,6 +48,7 @@ def measure(contender, kind, seed, conversations=1, turns=1, workers=1, slow=Fal
         done = subprocess.run(argv, env=env | {"PYTHONDONTWRITEBYTECODE": "1"}, stdout=subprocess.PIPE, check=True)
     found, requests = json.loads(done.stdout.splitlines()[-1]), server.requests
     found |= {"calls": len(requests), "sent": sent, "cpu_per_call": 1000 * found["cpu"] / len(requests)}
+    found["first_call_of_turn"] = first_calls
     found["uncached"] = sum(each.prompt_tokens - each.cached_tokens for each in requests)
     if slow and contender == "plangate" and not options:
         found["critical"] = endpoint.critical_path(requests, lambda each: FIRST_TOKEN + each.completion_tokens / SPEED)

@@ -1,9 +1,8 @@
 from functools import partial
 
 import jobs
-from deepagents import create_deep_agent
-
 from contenders import on_create_agent
+from deepagents import create_deep_agent
 
 
 def build(model, names, saver):
