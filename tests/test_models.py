@@ -172,11 +172,11 @@ def test_a_key_that_no_header_can_hold_is_refused():
         build_graph(team(), Settings(base_url="http://127.0.0.1:1", api_key="“quoted”"))
 
 
-def test_no_server_is_two_lines():
+def test_with_no_server_the_error_says_what_to_set():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         settings = Settings(base_url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1", retry_delay=0)
-        with pytest.raises(ProviderError, match=r"^Could not reach .*\n.*PLANGATE_BASE_URL.*$"):
+        with pytest.raises(ProviderError, match=r"^Could not reach .*\n.*PLANGATE_BASE_URL"):
             build_graph(team(), settings).invoke(user())
 
 

@@ -34,7 +34,7 @@ def as_tool(target: Any) -> Tool:
 
 def _from_function(function: Callable[..., Any]) -> Tool:
     plain = function.func if isinstance(function, partial) else function
-    name, hints = plain.__name__, get_type_hints(plain, include_extras=True)
+    name, hints = getattr(plain, "__name__", type(plain).__name__), _hints(function)
     supplied, fields = _supplies(hints), dict[str, Any]()
     for number, parameter in enumerate(inspect.signature(function).parameters.values()):
         bound = parameter.name in getattr(function, "keywords", ())
@@ -50,6 +50,11 @@ def _from_function(function: Callable[..., Any]) -> Tool:
 
     schema = schema_of(model, name, inspect.getdoc(plain) or "")
     return Tool(name, schema, effect_of(function), partial(traced, run), partial(parse, model))
+
+
+def _hints(function: Any) -> dict[str, Any]:
+    plain = function.func if isinstance(function, partial) else function
+    return get_type_hints(plain if hasattr(plain, "__name__") else plain.__call__, include_extras=True)
 
 
 def _field(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Any]:
@@ -83,7 +88,7 @@ def _from_langchain(tool: BaseTool) -> Tool:
     check: Callable[[Mapping[str, Any]], object] = partial(parse, model) if isinstance(model, type) else dict
     body = getattr(tool, "coroutine", None) or getattr(tool, "func", None) or tool._run
     is_async = inspect.iscoroutinefunction(body) or (body == tool._run and type(tool)._arun is not BaseTool._arun)
-    supplied = _supplies(get_type_hints(body, include_extras=True))
+    supplied = _supplies(_hints(body))
 
     async def run(call: ToolCall) -> str:
         check(call.args)

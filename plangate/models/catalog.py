@@ -1,7 +1,7 @@
 """From a model's name to its endpoint and its key."""
 
 import os
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from dotenv import dotenv_values
 from pydantic import SecretStr
@@ -21,15 +21,16 @@ class Models:
         found = dotenv_values(".env", encoding="utf-8-sig") | {name: key for name, key in os.environ.items() if key}
         variables = [each.key_variable for each in PROVIDERS.values() if each.key_variable]
         self._keys = {name: SecretStr(key.strip()) for name in variables if (key := found.get(name))}
+        self._password = SecretStr(unquote(urlsplit(settings.base_url or "").password or ""))
 
     def __getitem__(self, name: str) -> Endpoint:
         if name not in self._endpoints:
             self._endpoints[name] = self._open(name)
         return self._endpoints[name]
 
-    def redact(self, text: str) -> str:
-        for key in (self.settings.api_key, *self._keys.values()):
-            if key and len(key) >= 12:  # a short one is a placeholder, and may well be a word
+    def redact(self, text: str, shortest: int = 12) -> str:
+        for key in (self.settings.api_key, self._password, *self._keys.values()):
+            if key and len(key) >= shortest:  # a short one is a placeholder, and may well be a word
                 text = text.replace(key.get_secret_value(), "[key]")
         return text
 
@@ -57,6 +58,7 @@ class Models:
             timeout=settings.timeout,
             disable_streaming=True,  # LangChain's own streaming, which Endpoint replaces
             provider=provider,
+            redact=self.redact,
             patience=settings.timeout,
             key_setting=key_setting,
             missing_key=self._no_key(url, variable) if variable and not key else None,

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,10 +12,10 @@ from langchain_core.callbacks import AsyncCallbackManagerForLLMRun
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_openai.chat_models.base import BaseChatOpenAI
-from pydantic import Field, SecretStr
+from pydantic import Field
 
 from plangate.models.errors import SetupError, TransientError, failure
-from plangate.models.providers import FAILED_FINISHES, UNKNOWN_FIELD, Effort, Provider
+from plangate.models.providers import FAILED_FINISHES, PROVIDERS, UNKNOWN_FIELD, Effort, Provider
 from plangate.models.wire import Assembly, clean, to_wire
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ class Endpoint(BaseChatOpenAI):
     """Always streams, so that a stall is told from a long reply. It never retries a failure: a decorator does."""
 
     provider: Provider = Field(exclude=True)
+    openai_api_base: str | None = Field(default=None, alias="base_url", repr=False)  # it may hold a password
+    redact: Callable[[str, int], str] = Field(exclude=True, repr=False)
     key_setting: str
     missing_key: str | None = None  # raised at the first call, so that a graph can be drawn without a key
     patience: float
@@ -127,6 +129,8 @@ class Endpoint(BaseChatOpenAI):
             raise SetupError(self.missing_key)
         if (client := self.clients.get(pool := await _pool())) is None:
             client = self.root_async_client.with_options(http_client=pool)
+            if self.provider is not PROVIDERS["openai"]:  # the SDK fills these in from OPENAI_* variables
+                client.organization, client.project, client._custom_headers = None, None, {}
             self.clients = {each: kept for each, kept in self.clients.items() if not each.is_closed} | {pool: client}
         return client
 
@@ -140,9 +144,7 @@ class Endpoint(BaseChatOpenAI):
         except openai.APIConnectionError:
             problem = f"Could not reach {url}.\nStart the server there, or set PLANGATE_BASE_URL to where it runs."
         except openai.APIError as error:
-            said = str(error.body or error.message)
-            if isinstance(self.openai_api_key, SecretStr) and len(key := self.openai_api_key.get_secret_value()) > 4:
-                said = said.replace(key, "[key]")
+            said = self.redact(str(error.body or error.message), 5)
             status, headers = getattr(error, "status_code", None), getattr(error, "response", None)
             raise failure(status, said, headers.headers if headers else {}, url, self.key_setting) from None
         except (ValueError, LookupError, AttributeError):

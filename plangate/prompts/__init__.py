@@ -1,8 +1,11 @@
 """Every text that a model is given. Long ones have a file each; short ones share notices.toml."""
 
+import re
 import tomllib
 from functools import cache
 from importlib.resources import files
+
+CLOSING = re.compile(r"</(?=data)", re.IGNORECASE)
 
 
 @cache
@@ -24,7 +27,7 @@ def sections(*parts: str | None) -> str:
 def data(text: str, source: str) -> str:
     """Mark text as data in such a way that it can't close its own mark."""
     source = " ".join(source.replace('"', "'").split())
-    return f'<data source="{source}">\n{text.replace("</data", "< /data")}\n</data>'
+    return CLOSING.sub("< /", f'<data source="{source}">\n{text}') + "\n</data>"
 
 
 def clip(text: str, limit: int) -> str:

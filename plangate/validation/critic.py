@@ -47,6 +47,8 @@ async def _judge(scope: Scope, state: State, question: str, reply: str) -> Valid
             return rejected("\n".join(problems))
         passages = await _passages(knowledge, question, reply)
     checks = "\n".join(f"- {step['task']} Check: {step['check']}" for step in state.get("plan") or ())
+    asked = state["messages"][state["turn"]["start"]].content
+    attached = [each for each in asked if isinstance(each, dict) and each["type"] != "text"]
 
     def case(room: int) -> HumanMessage:
         about, room = f"{question} {reply}", max(room - len(reply), 4000)
@@ -59,7 +61,8 @@ async def _judge(scope: Scope, state: State, question: str, reply: str) -> Valid
             "Reply to judge": [data(reply, "reply")],
         }
         headed = [sections(f"{title}:", *texts) for title, texts in parts.items() if any(texts)]
-        return HumanMessage(sections(*headed, prompt("verdict_format")))
+        text = sections(*headed, prompt("verdict_format"))
+        return HumanMessage([*attached, {"type": "text", "text": text}] if attached else text)
 
     room = min(scope.settings.context_tokens * 2, MAX_EVIDENCE * 2)
     while True:
