@@ -45,7 +45,7 @@ def build_graph(
     if problems := list(team.problems()):
         raise InputError("\n".join(problems))
     build = new_build(settings, recorder, around_model, around_tool, team.knowledge)
-    lead = _roles(team)
+    lead = roles_of(team)[team.orchestrator.name]
     graph = wire(drawn(lead.delegates, build.settings.max_depth))
     graph.context_schema = context_schema
     compiled = graph.compile(checkpointer, name=lead.name, store=store)
@@ -55,7 +55,7 @@ def build_graph(
     return Root.of(compiled, kind)
 
 
-def _roles(team: Team) -> Role:
+def roles_of(team: Team) -> dict[str, Role]:
     made: dict[int, Tool] = {}
     servers = load_servers(team.mcp_servers)
     roles = {agent.name: _role(team, place, agent, made, servers) for place, agent in team.places()}
@@ -64,7 +64,7 @@ def _roles(team: Team) -> Role:
             helper = agent.model_copy(update={"name": GENERIC, "description": prompt("generic"), "instructions": ""})
             roles[GENERIC] = _role(team, place, helper, made, servers)
         roles[agent.name].delegates = {name: roles[name] for name in sorted(agent.delegates)}
-    return roles[team.orchestrator.name]
+    return roles
 
 
 def _role(team: Team, place: str, agent: Agent, made: dict[int, Tool], servers: Mapping[str, Server]) -> Role:

@@ -165,6 +165,12 @@ def test_bad_cases_name_their_place(text, problem):
         load_cases("cases.yaml")
 
 
+@pytest.mark.parametrize("fields", [{"never_calls": "look_up_parts"}, {"delegates": "Warehouse"}])
+async def test_a_misspelt_name_is_refused(fields):
+    with ScriptedServer([]) as server, pytest.raises(InputError, match=r"cases\[0\]: the team has no .* Did you mean"):
+        await evaluate(coherence.TEAM, [Case(question="Hi", **fields)], server.settings())
+
+
 def test_expected_text_stays_as_it_was_typed():
     Path("cases.yaml").write_text(
         "\ufeffcases:\r\n- question: 2+2\r\n  contains: [1.10, no, 010, 12:30]\r\n  plan: No\r\n-"

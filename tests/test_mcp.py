@@ -150,7 +150,7 @@ def test_keys_and_secrets_stay_where_they_belong(monkeypatch, tmp_path):
     with SqliteSaver.from_conn_string("saved.db") as saver:
         shown, refused = run(team_of({"demo": STDIO | {"env": env}}), [call("environment"), call("refuse")], saver)
     assert "DEEPSEEK" not in shown[1]
-    assert "'TOKEN': '${SECRET}', 'API_KEY': '[API_KEY]', 'MODE': 'plain-text'" in shown[1]
+    assert all(each in shown[1] for each in ("'TOKEN': '${SECRET}'", "'API_KEY': '[API_KEY]'", "'MODE': 'plain-text'"))
     assert refused == ("error", "Error executing tool refuse: bad token ${SECRET}")
     assert [each.name for each in tmp_path.rglob("*") if each.is_file() and b"hunter2" in each.read_bytes()] == [".env"]
 
@@ -202,6 +202,7 @@ def test_http(transport, path, monkeypatch):
         ({"demo": {"args": []}}, "demo: give either `command` or `url`"),
         ({"demo": STDIO | {"Env": {}}}, "unknown field 'Env'. Did you mean 'env'"),
         ({"demo": STDIO | {"env": {"A": "${NOT_SET}"}}}, "'demo' needs NOT_SET"),
+        ({"demo": {"url": "http://127.0.0.1:1", "headers": {"A": "Bearer\xa0x"}}}, "the header A holds a character"),
         ("missing.json", "missing.json: No such file"),
     ],
 )

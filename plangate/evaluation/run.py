@@ -14,14 +14,15 @@ from langchain_core.messages import AIMessage
 
 from plangate.evaluation.cases import Case
 from plangate.graph.root import Root
-from plangate.graph.team import build_graph
+from plangate.graph.team import build_graph, roles_of
 from plangate.models.errors import SetupError
 from plangate.runtime.calls import ModelCall, Proceed, ToolCall
 from plangate.runtime.messages import is_reply, mark_of
 from plangate.runtime.state import NO_USAGE, Usage, add_usage
 from plangate.spec.errors import InputError, PlangateError, did_you_mean
 from plangate.spec.settings import Settings
-from plangate.spec.team import GENERIC, Team
+from plangate.spec.team import Team
+from plangate.tools.toolbox import RESERVED
 
 FORMAT = 1
 AFFINITY = "plangate-eval"  # the same for every case and every run, so that a rerun finds its prompts cached
@@ -54,11 +55,8 @@ async def evaluate(
     around: Around = lambda _, run: run(),
 ) -> dict[str, Any]:
     """The report, as plain data. An error that every case would meet, such as a wrong key, is raised."""
-    known = [GENERIC, *(each.name for each in team.specialists)]
-    for number, case in enumerate(cases):
-        for name in sorted({*case.delegates} - {*known}):
-            raise InputError(f"cases[{number}]: the team has no specialist {name!r}.{did_you_mean(name, known)}")
     graph = build_graph(team, settings, around_model=[_drafted], around_tool=[_noted])
+    _check_names(team, cases)
     slots, started = asyncio.Semaphore(concurrency), time.monotonic()
 
     async def one(case: Case) -> Result:
@@ -85,6 +83,18 @@ async def evaluate(
         "seconds": time.monotonic() - started,
         "cases": [asdict(each) for each in results],
     }
+
+
+def _check_names(team: Team, cases: Sequence[Case]) -> None:
+    """A misspelt name in `never_calls` would always pass. A server's tools are not known before it starts."""
+    roles = roles_of(team)
+    tools = RESERVED.union(*(role.tools for role in roles.values()))
+    has_servers = any(role.more_tools for role in roles.values())
+    for number, case in enumerate(cases):
+        called = [] if has_servers else case.calls + case.never_calls
+        for kind, names, known in ("specialist", case.delegates, set(roles)), ("tool", called, tools):
+            for name in sorted({*names} - known):
+                raise InputError(f"cases[{number}]: the team has no {kind} {name!r}.{did_you_mean(name, known)}")
 
 
 async def _drafted(call: ModelCall, proceed: Proceed) -> Any:

@@ -69,6 +69,9 @@ class Server(BaseModel, coerce_numbers_to_str=True):
         filled: dict[str, Any] = {"url": fill(self.url), "args": [fill(each, False) for each in self.args]}
         filled |= {"command": fill(self.command, False), "cwd": fill(self.cwd, False)}
         filled |= {part: {key: fill(text) for key, text in getattr(self, part).items()} for part in ("env", "headers")}
+        for key, text in filled["headers"].items():
+            if not re.fullmatch("([!-~]+( +[!-~]+)*)?", text):
+                raise InputError(f"The MCP server {name!r}: the header {key} holds a character that can't be sent.")
         longest_first = sorted(secrets, key=len, reverse=True)
         return self.model_copy(update=filled), {s: secrets[s] for s in longest_first if len(s) >= SHORTEST_SECRET}
 
