@@ -9,7 +9,7 @@ import pytest
 from teams import hand, plan, running, step, team
 
 from plangate.prompts import data, prompt
-from plangate.testing import Reply, call, verdict
+from plangate.testing import Reply, ScriptedServer, call, verdict
 
 SNAPSHOT = Path(__file__).with_name("test_prompts.txt")
 
@@ -55,3 +55,13 @@ def test_a_missing_value_fails_and_a_value_stays_text():
 @pytest.mark.parametrize("closing", ["</data>", "</DATA>", "</Data >"])
 def test_data_cannot_close_its_own_mark(closing):
     assert data(closing, f'">{closing}').lower().count("</data") == 1
+
+
+@pytest.mark.parametrize("page", ["teams", "validation"])
+def test_the_examples_in_the_docs_run(page, monkeypatch):
+    text, names = (Path(__file__).parents[1] / f"docs/{page}.md").read_text("utf-8"), {}
+    with ScriptedServer({"critic": verdict(), "*": '{"product": "bolt", "cents": 12}'}) as server:
+        monkeypatch.setenv("PLANGATE_BASE_URL", server.url)
+        for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(block, names)
+    assert names["state"]["validation"].approved

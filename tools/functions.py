@@ -53,7 +53,7 @@ def _from_function(function: Callable[..., Any]) -> Tool:
 
 
 def _hints(function: Any) -> dict[str, Any]:
-    plain = function.func if isinstance(function, partial) else function
+    plain: Any = function.func if isinstance(function, partial) else function
     return get_type_hints(plain if hasattr(plain, "__name__") else plain.__call__, include_extras=True)
 
 
