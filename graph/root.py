@@ -99,6 +99,8 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
             config = with_feedback(config)
             if saver:
                 config = pregel.configured(config, {pregel.CHECKPOINTER: saver, "thread_id": session.thread_id})
+                if await _is_repeated(saver, config):
+                    input, config = None, pregel.configured(config, {"checkpoint_id": None})
                 input, config = await self._addressed(input, config, saver, exits)
                 options["durability"] = "sync"  # a write starts only after the step before it is stored
             async with session, scope, aclosing(super().astream(input, config, **options)) as stream:  # type: ignore[type-var]
@@ -135,13 +137,10 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
         answer = pregel.take_bare_answer(config) if nested else input.resume if isinstance(input, Command) else None
         if answer is None:
             return input, config
-        state, run_id = await self.aget_state(config), config["configurable"].get("run_id")
         if nested:  # the outer graph stores it in the background, so once may be too early
             await pregel.erase_bare_answer(saver, config)
             exits.push_async_callback(pregel.erase_bare_answer, saver, config)
-        elif run_id and str(run_id) == (state.metadata or {}).get("run_id"):
-            return None, config  # a server is repeating a dead worker's run, which had used the answer
-        waiting = [each.id for each in state.interrupts]
+        waiting = [each.id for each in (await self.aget_state(config)).interrupts]
         if pregel.names_interrupts(answer):
             if unknown := [id for id in answer if id not in waiting]:
                 raise InputError(
@@ -157,6 +156,15 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
         if nested:
             return input, pregel.configured(config, {pregel.RESUME_MAP: {waiting[0]: answer}})
         return Command(resume={waiting[0]: answer}, update=input.update, goto=input.goto), config
+
+
+async def _is_repeated(saver: Saver, config: RunnableConfig) -> bool:
+    """A server gives a dead worker's run to another with the same id and input, though that input has been used."""
+    run_id = config.get("run_id")
+    if pregel.is_nested(config) or not run_id or str(run_id) != str(config["configurable"].get("run_id")):
+        return False
+    latest = await saver.aget_tuple(pregel.location(config, ""))
+    return bool(latest and latest.metadata.get("run_id") == str(run_id))
 
 
 async def _with_children(graph: Any, snapshot: StateSnapshot, saver: Any) -> StateSnapshot:

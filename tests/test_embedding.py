@@ -1,10 +1,11 @@
-"""A team as one node of a larger graph."""
+"""A team as one node of a larger graph, and under a server."""
 
 import asyncio
 import sqlite3
 import subprocess
 import sys
 import time
+import uuid
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
-from plangate import Agent, BusyError, Team, build_graph, stream_events, tool
-from plangate.testing import Reply, ScriptedServer, call, verdict
+from plangate import Agent, BusyError, ProviderError, Team, build_graph, stream_events, tool
+from plangate.testing import Fault, Reply, ScriptedServer, call, verdict
 
 ASK = {"messages": [("user", "Tidy the ledger.")]}
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -158,3 +159,39 @@ app(settings, sqlite_saver()).invoke(ASK, THREAD, durability="sync")
         state = app(server.settings(), sqlite_saver()).invoke(None, THREAD)
     assert (state["messages"][-1].text, state["filed"]) == ("Tidy.", 1)
     assert [item(each) for each in server.requests if each.agent == "analyst"] == ["a", "b", "b"]
+
+
+async def test_a_run_that_a_server_repeats_goes_on_and_uses_its_input_once():
+    def as_a_server(id):
+        return {"run_id": id, "configurable": {"thread_id": "t", "run_id": id}}
+
+    script = [Fault(400), call("drop", key="a"), Fault(400), call("drop", key="b"), "Left b.", "Again."]
+    with ScriptedServer(script) as server:
+        team = Team(orchestrator=Agent(name="lead", tools=[drop]))
+        graph = build_graph(team, server.settings(validation=False), InMemorySaver())
+        for input in ASK, Command(resume=APPROVE):
+            config = as_a_server(str(uuid.uuid4()))
+            with pytest.raises(ProviderError):
+                await graph.ainvoke(input, config)
+            state = await graph.ainvoke(input, config)
+        assert [each.type for each in state["messages"]] == ["human", "ai", "tool", "ai"]
+        assert Path("dropped").read_text() == "a"
+        own = {"configurable": {"thread_id": "t", "run_id": "an app's own label"}}
+        await graph.ainvoke(Command(resume=REJECT), own)
+        assert (await graph.ainvoke(ASK, own))["messages"][-1].text == "Again."
+
+
+def test_open_children_are_listed_at_every_depth():
+    lead = Agent(name="lead", delegates=["analyst"])
+    team = Team(
+        orchestrator=lead, specialists=[Agent(name="analyst", delegates=["clerk"]), Agent(name="clerk", tools=[drop])]
+    )
+    hand_over = call("call_sub_agent", route_id="clerk", task_id="x", instructions="<a>", preferred_tier=1)
+    with ScriptedServer({"lead": [plan("a")], "analyst": [hand_over, "Waiting."], "clerk": dropper}) as server:
+        graph = build_graph(team, server.settings(), sqlite_saver())
+        [asked] = graph.invoke(ASK, THREAD)["__interrupt__"]
+    _, analyst = graph.get_state(THREAD, subgraphs=True).tasks
+    _, clerk = analyst.state.tasks
+    assert (analyst.name, clerk.name, clerk.state.interrupts) == ("analyst", "clerk", (asked,))
+    address = {"thread_id": "t", "checkpoint_ns": clerk.state.config["configurable"]["checkpoint_ns"]}
+    assert graph.get_state({"configurable": address}).values["messages"] == clerk.state.values["messages"]

@@ -1,5 +1,8 @@
 """With LangSmith tracing on, an agent's last verdict is attached to its run as feedback."""
 
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -9,6 +12,8 @@ from langchain_core.runnables.config import get_async_callback_manager_for_confi
 from langchain_core.tracers import LangChainTracer
 
 from plangate.spec.verdict import ValidationResult
+
+_sender = ThreadPoolExecutor(1)  # no turn waits for LangSmith, though the end of the process does
 
 
 def with_feedback(config: RunnableConfig) -> RunnableConfig:
@@ -22,23 +27,23 @@ class _Feedback(BaseCallbackHandler):
 
     def __init__(self, tracer: LangChainTracer) -> None:
         self.tracer = tracer
-        self.trace: UUID | None = None
         self.verdicts: dict[UUID | None, ValidationResult] = {}  # by the graph run whose node gave it
-
-    def on_chain_start(self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **__: Any) -> None:
-        if self.trace is None:
-            self.trace = self.tracer.order_map.get(parent_run_id or run_id, [run_id])[0]
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **_: Any) -> None:
         if verdict := self.verdicts.pop(run_id, None):
-            # Given a trace, the client queues it behind the runs and doesn't block.
-            self.tracer.client.create_feedback(
-                run_id,
-                "approved",
-                trace_id=self.trace,
-                score=verdict.approved,
-                value=verdict.failure_kind,
-                comment=verdict.feedback,
-            )
+            _sender.submit(_send, self.tracer.client, self.tracer.project_name, run_id, verdict)
         elif isinstance(outputs, dict) and isinstance(verdict := outputs.get("validation"), ValidationResult):
             self.verdicts[parent_run_id] = verdict
+
+
+def _send(client: Any, project: str, run_id: UUID, verdict: ValidationResult) -> None:
+    said = {"score": verdict.approved, "value": verdict.failure_kind, "comment": verdict.feedback}
+    try:
+        client.create_feedback(run_id, "approved", **said, session_id=_id_of(client, project), stop_after_attempt=4)
+    except Exception as error:
+        logging.getLogger("plangate").warning("LangSmith did not take a verdict: %s", error)
+
+
+@lru_cache(32)
+def _id_of(client: Any, project: str) -> Any:
+    return client.create_project(project, upsert=True).id  # its first runs may still be on their way
