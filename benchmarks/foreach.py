@@ -1,6 +1,7 @@
 """Bytes stored and time taken by a foreach, against a scripted model over HTTP, with SQLite checkpoints.
 
 Each row is one turn: a tool call that updates the row, and a reply. Usage: python benchmarks/foreach.py [ROWS ...]
+Every request carries the conversation so far, up to PLANGATE_CONTEXT_TOKENS, so that setting decides how time grows.
 """
 
 import asyncio

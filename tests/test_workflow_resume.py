@@ -57,6 +57,12 @@ def test_a_mended_row_is_read_again():
     assert resumed(flow) == ["Row B", "Row C"]
 
 
+def test_rows_outlive_their_table():
+    fail(flow := with_rows(talk("a", rows())), ["Ready.", "A.", "B.", FAILED])
+    flow.sql("DROP TABLE t")
+    assert resumed(flow) == ["Row c"]
+
+
 def test_a_changed_query_neither_repeats_nor_skips_a_row():
     fail(flow := with_rows(talk("a", rows())), ["Ready.", "A.", FAILED])
     flow.plan(talk("a", rows("SELECT id, v FROM t WHERE id != 2 ORDER BY id DESC")))
@@ -114,6 +120,14 @@ def test_from_step_archives_what_it_replaces():
     assert sorted(each.name for each in flow.run.glob("archive/1/execution/*")) == ["b", "c"]
     with pytest.raises(InputError, match="no step 'bb'"):
         resumed(flow, {"from_step": "bb"})
+
+
+def test_a_step_that_runs_again_must_write_its_output_in_a_store_again():
+    flow = Flow(talk("a", context_output="db/x.md"))
+    with ScriptedServer([write("db/x.md"), "Done.", "Lazy.", write("db/x.md"), "Done."]) as server:
+        flow.start(server)
+        flow.start(server, {"from_step": "a"})
+    assert "does not count" in server.requests[3].last
 
 
 def test_from_a_new_step_archives_the_failed_one_after_it():

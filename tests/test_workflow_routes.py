@@ -99,6 +99,19 @@ def test_an_approval_in_a_nested_route_reaches_the_caller():
     assert asked(server, "leaf")[1].last == "A person said yes."
 
 
+def test_a_destructive_tool_in_a_route_waits_for_a_person():
+    def recover(_):
+        return call("recover", snapshot_id=flow.seen("snapshot")[0]["id"])
+
+    flow = Flow(routed("lead", [talk("r")]))
+    replies = {"lead": [[plan("r"), hand("r")], "W.", "Done."], "r": [write("x"), write("y"), recover, "Undone."]}
+    with ScriptedServer(replies) as server:
+        assert flow.start(server)["asks"][0]["action_requests"][0]["name"] == "recover"
+        assert flow.read("execution/lead/agents/r/calls/*/x") == "x"
+        flow.answer(server, {"decisions": [{"type": "approve"}]})
+    assert not [*flow.run.glob("execution/lead/agents/r/calls/*/*")]
+
+
 CLOSED = ["{run}/logs/a/forged", "{run}/run.json", "{run}/execution/before/x", "{root}/planning/plan.json"]
 CLOSED += ["{root}/new", "{root}/db/new", "{root}/knowledgebase/new", "{root}/learnings/s/main.py"]
 

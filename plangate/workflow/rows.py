@@ -23,6 +23,8 @@ def rows_of(site: Site, item: Foreach, done: int, failed: bool) -> Rows:
     try:
         found = site.rows(item.source_sql)
     except ToolError as error:
+        if same_query:  # the turns may have dropped the table
+            return rows
         raise StepError(f"the query of its item {item.id!r} failed: {error}") from None
     fresh = [{key: printed(each) if isinstance(each, bytes) else each for key, each in row.items()} for row in found]
     rows = _mended(rows, fresh, done, same_query)

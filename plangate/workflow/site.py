@@ -135,4 +135,7 @@ class Site:
         if any(path.is_relative_to(each.resolve()) for each in given):
             return True
         files = [each for each in (path, Path(f"{path}-wal"), *path.rglob("*")) if each.is_file()]
-        return any(each.stat().st_ctime_ns >= self.started for each in files)
+        since, archive = self.started, self.run / "archive"
+        if archive.exists() and path in [(self.plan.root / name).resolve() for name in self.step.outputs]:
+            since = archive.stat().st_ctime_ns  # an output in a store is not archived, and must be written again too
+        return any(each.stat().st_ctime_ns >= since for each in files)
