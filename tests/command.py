@@ -22,11 +22,11 @@ def start(*args, env=None, **options):
     return subprocess.Popen([*COMMAND, *map(str, args)], env=env, encoding="utf-8", **pipes | options)
 
 
-def plangate(*args, status=0, input="", **options):
+def plangate(*args, status=0, input="", timeout=150, **options):
     """The finished process, with `out`, `err` and, after --json, `json`."""
     with start(*args, **options) as process:
         try:
-            process.out, process.err = process.communicate(input, timeout=150)
+            process.out, process.err = process.communicate(input, timeout=timeout)
         finally:
             process.kill()
     assert "Traceback" not in (process.err or ""), process.err

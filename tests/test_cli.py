@@ -47,9 +47,7 @@ def test_ask_answers_from_documents_and_names_what_it_cannot_read():
     write("team/team.yaml", "knowledge: missing\norchestrator: {name: lead}")
     script = {"lead": [call("search_knowledge", query="sky"), "It is green [sky.md]."], "critic": [verdict()]}
     with ScriptedServer(script) as server:
-        done = plangate(
-            "ask", "-", "--docs", "docs", "--team", "team/team.yaml", input="Sky?", env=environment(server)
-        )
+        done = plangate("ask", "-", "--docs", "docs", "--team", "team/team.yaml", input="Sky?", env=environment(server))
     assert done.out == "It is green [sky.md].\n"
     assert "The sky is green." in server.requests[1].last
     assert "broken.pdf" in done.err and "Indexing" in done.err and "Approved." in done.err

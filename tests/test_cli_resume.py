@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 from command import environment, plangate, start, status_of, terminal, until, write
+from langgraph.checkpoint.sqlite import SqliteSaver
 from postgres import postgres_url  # noqa: F401
 
+from plangate import Agent, Team, build_graph
 from plangate.testing import Fault, Reply, ScriptedServer, call, verdict
 
 TOOLS = '''
@@ -114,7 +116,15 @@ def test_a_failed_run_goes_on_from_elsewhere_and_names_changes():
 
 
 def test_groups_share_an_iteration_and_are_answered_one_by_one():
-    flow({"type": "human_input", "id": "ok", "question": "Ship {{WHAT}}?", "response_type": "yesno"})
+    flow(
+        {
+            "type": "human_input",
+            "id": "ok",
+            "question": "Ship {{WHAT}}?",
+            "response_type": "yesno",
+            "next_step_id": "end",
+        }
+    )
     groups = [{"name": name, "values": {"WHAT": name}, "enabled": name != "c"} for name in "abc"]
     write("flow/variables/variables.json", {"variables": [{"name": "WHAT"}], "groups": groups})
     a, b = (run["waiting"][0] for run in plangate("run", "flow", "--json", status=3).json["runs"])
@@ -224,6 +234,15 @@ def test_a_kill_before_any_checkpoint_keeps_the_question():
                 process.kill()
             assert plangate("resume", env=env).out == f"Re: {question}\n"
     assert [each["content"] for each in server.requests[-2].messages[1:]] == ["First?", "Re: First?", "Second?"]
+
+
+def test_a_question_is_not_sent_again_after_an_app_went_on_with_the_thread():
+    with ScriptedServer({"lead": [Fault(402), "Fine."], "critic": verdict()}) as server:
+        plangate("ask", "First?", "--thread", "t", env=environment(server), status=1)
+        with SqliteSaver.from_conn_string(".plangate/checkpoints.sqlite") as saver:
+            graph = build_graph(Team(orchestrator=Agent(name="lead")), server.settings(), saver)
+            graph.invoke({"messages": [("user", "Second?")]}, {"configurable": {"thread_id": "t"}})
+        assert "has since gone on" in plangate("resume", env=environment(server), status=2).err
 
 
 @pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.heavy)])

@@ -168,7 +168,7 @@ def evaluate(
 
 def main() -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     args = sys.argv[1:] or ["--help"]
     json = "--json" in args[: args.index("--") if "--" in args else None]
     listen(json)

@@ -41,11 +41,10 @@ def load_settings(kind: Any = None, /, **given: Any) -> "Settings":
 
 
 def load_team(file: Path | None, docs: Path | None) -> "Team":
-    from plangate.spec.team import Team
+    from plangate.spec import team_file
 
-    team = Team.load(file.expanduser() if file else DATA / "team.yaml")
-    if docs:
-        team.knowledge = docs.expanduser().absolute()
+    overrides = {"knowledge": docs.expanduser().absolute()} if docs else {}
+    team = team_file.load_team(file.expanduser() if file else DATA / "team.yaml", **overrides)
     if isinstance(folder := team.knowledge, Path) and not folder.is_dir():
         wrong = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
         raise InputError(f"The knowledge folder {folder} {wrong}.")

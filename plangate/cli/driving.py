@@ -44,10 +44,13 @@ def drive(
             for ticket in batch:
                 if batch[1:]:
                     note(f"Group {ticket.group}")
+                if not new:
+                    _check_latest(saver, ticket)
                 results.append(_advance(graph, settings, ticket, answers))
         except (InputError, BusyError):
-            for ticket in batch[len(results) :] if new else ():
-                tickets.withdraw(settings.home, ticket)
+            for ticket in batch if new else ():
+                if not _begun(saver.get_tuple(ticket.config), ticket):
+                    tickets.withdraw(settings.home, ticket)
             raise
     status = max((each["status"] for each in results), key=lambda name: (0, 2, 3, 1)[EXIT.get(name, 1)])
     unfinished = [each for each in results if each["status"] == "waiting" or "error" in each]
@@ -97,7 +100,14 @@ def _compile(subject: Any, settings: Settings, saver: Any) -> Any:
 
 
 def _begun(state: Any, ticket: Ticket) -> bool:
-    return bool(state.metadata and state.metadata.get("ticket") == ticket.id)
+    return bool(state and state.metadata and state.metadata.get("ticket") == ticket.id)
+
+
+def _check_latest(saver: Any, ticket: Ticket) -> None:
+    """An input must not be sent twice because an app, or another machine, has gone on with the thread."""
+    config = ticket.config
+    if not _begun(saver.get_tuple(config), ticket) and list(saver.list(config, filter=config["metadata"], limit=1)):
+        raise InputError(f"Something else has since gone on with the thread {ticket.thread!r}, so this run can't.")
 
 
 def _waiting(state: Any) -> dict[str, Any]:

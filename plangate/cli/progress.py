@@ -79,7 +79,7 @@ class Progress:
         match event:  # a tool may put anything on the stream
             case {"type": "agent", "execution_id": id, "status": status}:
                 self.rows.pop(f"plan {event['task_id'].partition(':')[0]}", None)
-                self._set(id, event["run_id"], f"{event['task_id']} ({event['route_id']})", status)
+                self._set(id, event["run_id"], f"{line(event['task_id'], 40)} ({event['route_id']})", status)
             case {"type": "step_progress_updated", "step_id": step, "status": status}:
                 self._set(event["run_id"], None, step, "running" if status == "start" else "completed")
             case {"type": "step_failed"}:
@@ -89,7 +89,7 @@ class Progress:
             case {"type": "plan", "steps": steps}:
                 self.rows = {id: row for id, row in self.rows.items() if row.status != "planned"}
                 for each in steps:
-                    label = line(f"{each['id']} ({each['specialist']})")
+                    label = f"{line(each['id'], 40)} ({each['specialist']})"
                     if not any(row.label == label for row in self.rows.values()):
                         self.rows[f"plan {each['id']}"] = Row(event["run_id"], label, "planned")
             case {"type": "indexing", "done": done, "total": total}:

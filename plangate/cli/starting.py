@@ -18,10 +18,10 @@ from plangate.spec.settings import Settings
 
 def ticket(settings: Settings, options: dict[str, Any], thread: str | None, input: Any, **fields: Any) -> Ticket:
     needs = [name for name in ("base_url", "database_url") if getattr(settings, name)]
-    paths = {name: str(each.expanduser().absolute()) for name, each in fields.items() if isinstance(each, Path)}
+    fields |= {name: str(each.expanduser().absolute()) for name, each in fields.items() if isinstance(each, Path)}
     if thread is not None and not (thread.strip() and thread.isprintable()):
         raise InputError(f"--thread takes printable text, not {thread!r}.")
-    return Ticket(thread or new_id(), input, settings.model, options, needs, str(Path.cwd()), **fields | paths)
+    return Ticket(thread or new_id(), input, settings.model, options, needs, str(Path.cwd()), **fields)
 
 
 def ask(question: str, docs: Path | None, file: Path | None, thread: str | None, model: str | None, json: bool) -> int:

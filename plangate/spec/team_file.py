@@ -18,12 +18,12 @@ PATHS = ("knowledge", "workspace", "skills", "mcp_servers")
 IMPORTS = ("tools", "graph", "snapshotter", "validators", "reply")
 
 
-def load_team(path: Path) -> Team:
+def load_team(path: Path, **overrides: Any) -> Team:
     folder = path.absolute().parent
     with errors_in(path, Team, Agent):
         if not isinstance(fields := read_data(path), dict):
             raise InputError("expected a mapping with `orchestrator` and `specialists`")
-        team = Team.model_validate(_resolved(fields, folder, ""))
+        team = Team.model_validate(_resolved(fields | overrides, folder, ""))
         if isinstance(team.mcp_servers, dict):
             team.mcp_servers = load_servers(team.mcp_servers, folder)
     if problems := [f"{path}: {each}" for each in team.problems()]:
