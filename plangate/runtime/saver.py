@@ -9,8 +9,11 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
+from plangate.runtime.state import plain
 from plangate.runtime.threads import background_loop
 from plangate.spec.errors import StorageError
+
+MODELLED = ("validation", "structured_response")  # stored as plain data, in pending writes too
 
 
 class Saver(BaseCheckpointSaver[Any]):
@@ -42,6 +45,7 @@ class Saver(BaseCheckpointSaver[Any]):
         return await self._call("put", config, checkpoint, metadata, new_versions)
 
     async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        writes = [(key, plain(value) if key in MODELLED else value) for key, value in writes]
         await self._call("put_writes", config, writes, task_id, task_path)
 
     async def aget_delta_channel_history(self, *, config: Any, channels: Any) -> Any:

@@ -105,15 +105,15 @@ class Modelled(LastValue[Any]):
     __slots__ = ()
 
     def update(self, values: Sequence[Any]) -> bool:
-        return super().update([_plain(each) if isinstance(each, BaseModel) else each for each in values])
+        return super().update([plain(each) for each in values])
 
     def get(self) -> Any:
         value = super().get()
         return None if value is None else self.typ.model_validate(value, strict=False)
 
 
-def _plain(model: BaseModel) -> Any:
-    return model.model_dump(mode="json", by_alias=True, round_trip=True)
+def plain(value: Any) -> Any:
+    return value.model_dump(mode="json", by_alias=True, round_trip=True) if isinstance(value, BaseModel) else value
 
 
 Messages = Annotated[list[AnyMessage], DeltaChannel(append_messages, snapshot_frequency=SNAPSHOT_EVERY)]
