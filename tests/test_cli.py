@@ -101,7 +101,7 @@ def test_a_terminal_shows_the_live_tree_and_model_text_stays_text():
         "critic": [verdict(False, HOSTILE, "error"), verdict()],
         "*": Reply("Report.", when=lambda: seen),
     }
-    with ScriptedServer(script) as server, open("screen", "w", encoding="utf-8") as screen:
+    with ScriptedServer(script) as server, Path("screen").open("w", encoding="utf-8") as screen:
         child = terminal("chat", env=environment(server, suggestions="false"))
         child.logfile_read = screen
         child.expect_exact("> ")
@@ -177,7 +177,7 @@ def test_a_provider_failure_is_status_1_and_resumes_with_no_key_stored():
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_or_a_closed_pipe_loses_no_answer():
-    with ScriptedServer({"lead": ["Four."], "critic": [verdict()]}) as server, open("/dev/full", "w") as full:
+    with ScriptedServer({"lead": ["Four."], "critic": [verdict()]}) as server, Path("/dev/full").open("w") as full:
         env = environment(server)
         assert "No space left" in plangate("ask", "2+2?", stdout=full, env=env, status=1).err
         reader, writer = os.pipe()

@@ -1,7 +1,6 @@
 """Workflows, kills, signals, approvals and restores, through the command. The model is scripted."""
 
 import json
-import os
 import runpy
 import signal
 import sqlite3
@@ -62,6 +61,10 @@ def flow(*steps):
     write("flow/planning/plan.json", {"steps": steps})
 
 
+def names_in(folder):
+    return sorted(each.name for each in Path(folder).iterdir())
+
+
 def dropped():
     return sorted(Path("dropped").read_text().split()) if Path("dropped").exists() else []
 
@@ -86,7 +89,7 @@ def test_init_writes_a_project_that_works_and_never_overwrites():
 
     write("old/team.yaml", "mine")
     assert "team.yaml" in plangate("init", "old", status=2).err
-    assert os.listdir("old") == ["team.yaml"] and Path("old/team.yaml").read_text() == "mine"
+    assert names_in("old") == ["team.yaml"] and Path("old/team.yaml").read_text() == "mine"
 
 
 def test_check_lists_every_problem():
@@ -112,7 +115,7 @@ def test_a_failed_run_goes_on_from_elsewhere_and_names_changes():
         (again,) = plangate("resume", "--from", "one", "--json").json["runs"]
     assert again["steps"] == {"one": "again", "two": "again"}
     assert Path(again["run_folder"], "archive/1/logs/one").is_dir()
-    assert os.listdir("flow/runs") == ["iteration-1"] and not os.listdir("elsewhere")
+    assert names_in("flow/runs") == ["iteration-1"] and not names_in("elsewhere")
 
 
 def test_groups_share_an_iteration_and_are_answered_one_by_one():
@@ -129,7 +132,7 @@ def test_groups_share_an_iteration_and_are_answered_one_by_one():
     write("flow/variables/variables.json", {"variables": [{"name": "WHAT"}], "groups": groups})
     a, b = (run["waiting"][0] for run in plangate("run", "flow", "--json", status=3).json["runs"])
     assert (a["value"]["question"], b["value"]["question"]) == ("Ship a?", "Ship b?")
-    assert sorted(os.listdir("flow/runs/iteration-1")) == ["a", "b"]
+    assert names_in("flow/runs/iteration-1") == ["a", "b"]
     assert b["id"][:8] in plangate("resume", "--approve", status=2).err
     assert "Ship a? (yes / no)" in plangate("resume", "flow", "--reject", "--id", b["id"][:8], status=3).out
     assert "'perhaps' does not answer" in plangate("resume", "--answer", "perhaps", status=3).out
@@ -274,7 +277,7 @@ def test_restore_shows_changes_first_and_can_be_undone():
     assert shown == [f"revert {Path('work/a.txt').resolve()}", f"delete {Path('work/b.txt').resolve()}"]
     assert Path("work/a.txt").read_text() == "new"
     undo = plangate("restore", snapshot["id"], "--yes", "--json").json["undo"]
-    assert os.listdir("work") == ["a.txt"] and Path("work/a.txt").read_text() == "old"
+    assert names_in("work") == ["a.txt"] and Path("work/a.txt").read_text() == "old"
     child = terminal("restore", undo)
     child.expect_exact("[y/N] ")
     child.sendline("y")

@@ -1,7 +1,6 @@
 """`init` and `check`."""
 
 import os
-import shlex
 from pathlib import Path
 
 from plangate.cli.common import DATA
@@ -28,7 +27,7 @@ def init(folder: Path, json: bool) -> None:
             file.write(content)
     say_json({"status": "completed", "files": list(files)}) if json else say("\n".join(map(str, files)))
     note(
-        f"\nNext: cd {shlex.quote(str(folder))}, set DEEPSEEK_API_KEY or another model in .env, and try\n"
+        "\nNext, in that folder: set DEEPSEEK_API_KEY or another model in .env, and try\n"
         '  plangate ask --team team.yaml "How long may a refund take?"\n  plangate run\n  langgraph dev'
     )
 
