@@ -1,5 +1,6 @@
 """`init` and `check`."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def init(folder: Path, json: bool) -> None:
 
 
 def check(folder: Path, variables: dict[str, str], json: bool) -> None:
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them reads every installed package's metadata
     plan = load_plan(folder, variables)
+    gc.freeze()  # or Python would look through all of it at exit
     steps, groups = [step.id for step in plan.steps], list(plan.groups)
     if json:
         return say_json({"status": "completed", "problems": [], "steps": steps, "groups": groups})
