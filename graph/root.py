@@ -121,7 +121,8 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
 
     async def aget_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
         snapshot = await super().aget_state(config, subgraphs=subgraphs)
-        return await _with_children(self, snapshot, self._saver(config)) if subgraphs else snapshot
+        saver = self._saver(config)
+        return await _with_children(self, snapshot, Saver(saver)) if subgraphs and saver else snapshot
 
     def _saver(self, config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
         saver = config["configurable"].get(pregel.CHECKPOINTER, self.checkpointer)

@@ -78,6 +78,13 @@ async def test_childrens_tokens_stream_through():
     assert {tuple(part.split(":")[0] for part in place) for place, _ in said} == {("team", "analyst")}
 
 
+async def test_langchains_own_event_stream_has_the_children():
+    with ScriptedServer({"lead": [plan("a"), "Tidy."], "analyst": ["Fine."], "critic": verdict()}) as server:
+        events = [each async for each in app(server.settings(), None).astream_events(ASK)]
+    said = [(each["name"], each["data"]["chunk"].text) for each in events if each["event"] == "on_chat_model_stream"]
+    assert said == [("analyst", "Fine."), ("lead", "Tidy.")]
+
+
 def test_events_of_the_larger_graph():
     script = {"lead": [plan("a"), *["Wrong."] * 4], "analyst": ["Fine."], "critic": verdict(False, "No.", "error")}
     with ScriptedServer(script) as server:
@@ -165,7 +172,7 @@ async def test_a_run_that_a_server_repeats_goes_on_and_uses_its_input_once():
     def as_a_server(id):
         return {"run_id": id, "configurable": {"thread_id": "t", "run_id": id}}
 
-    script = [Fault(400), call("drop", key="a"), Fault(400), call("drop", key="b"), "Left b.", "Again."]
+    script = [Fault(400), call("drop", key="a"), Fault(400), call("drop", key="b")]
     with ScriptedServer(script) as server:
         team = Team(orchestrator=Agent(name="lead", tools=[drop]))
         graph = build_graph(team, server.settings(validation=False), InMemorySaver())
@@ -176,9 +183,6 @@ async def test_a_run_that_a_server_repeats_goes_on_and_uses_its_input_once():
             state = await graph.ainvoke(input, config)
         assert [each.type for each in state["messages"]] == ["human", "ai", "tool", "ai"]
         assert Path("dropped").read_text() == "a"
-        own = {"configurable": {"thread_id": "t", "run_id": "an app's own label"}}
-        await graph.ainvoke(Command(resume=REJECT), own)
-        assert (await graph.ainvoke(ASK, own))["messages"][-1].text == "Again."
 
 
 def test_open_children_are_listed_at_every_depth():

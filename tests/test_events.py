@@ -4,6 +4,8 @@ from contextlib import aclosing
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
@@ -30,10 +32,10 @@ def drop(key: str) -> str:
     return "dropped"
 
 
-def graph_of(server, analyst=None, **settings):
+def graph_of(server, analyst=None, **options):
     analyst = analyst or Agent(name="analyst", tools=[lookup, drop])
     team = Team(orchestrator=Agent(name="lead", delegates=["analyst"]), specialists=[analyst])
-    return build_graph(team, server.settings(retry_delay=0, **settings), InMemorySaver())
+    return build_graph(team, server.settings(retry_delay=0, **options), InMemorySaver())
 
 
 def plan(*items):
@@ -105,8 +107,18 @@ def test_the_tokens_of_a_retried_call_are_taken_back(fault, then, collect):
     assert [text for agent, text in on_screen(events) if agent == "lead"] == ["Whole."]
 
 
+@settings(derandomize=True, max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.lists(st.sampled_from(["drop", "error", "reset", 503]), max_size=3), min_size=1, max_size=4))
+def test_after_any_faults_and_repairs_only_the_answer_is_on_screen(faults_by_draft):
+    lead = [step for n, faults in enumerate(faults_by_draft) for step in [*map(Fault, faults), f"Draft {n}."]]
+    critic = [verdict(False, "No.", "error")] * (len(faults_by_draft) - 1) + [verdict()]
+    with ScriptedServer({"lead": lead, "critic": critic}) as server:
+        events = list(stream_events(graph_of(server), ASK, THREAD))
+    assert on_screen(events) == [("lead", events[-1].text)] == [("lead", lead[-1])]
+
+
 @pytest.mark.parametrize(
-    ("lead", "critic", "settings", "status"),
+    ("lead", "critic", "options", "status"),
     [
         ("Wrong.", verdict(False, "No.", "error"), {}, "unapproved"),
         ("Unjudged.", Fault(500), {"max_retries": 0}, "unapproved"),
@@ -114,9 +126,9 @@ def test_the_tokens_of_a_retried_call_are_taken_back(fault, then, collect):
         ("Unchecked.", verdict(), {"validation": False}, "completed"),
     ],
 )
-def test_the_answer_says_how_it_ended(lead, critic, settings, status):
+def test_the_answer_says_how_it_ended(lead, critic, options, status):
     with ScriptedServer({"lead": lead, "critic": critic, "analyst": "Done."}) as server:
-        *_, answer = stream_events(graph_of(server, **settings), ASK, THREAD)
+        *_, answer = stream_events(graph_of(server, **options), ASK, THREAD)
     assert (answer.status, answer.text) == (status, answer.state["messages"][-1].text)
     assert answer.validation is None if status == "completed" else answer.validation.feedback
 

@@ -15,6 +15,7 @@ import httpx
 import pytest
 from langgraph_sdk import get_sync_client
 
+from plangate.graph import studio
 from plangate.testing import Reply, ScriptedServer, call, verdict
 
 pytestmark = pytest.mark.heavy
@@ -182,3 +183,9 @@ def test_the_workflow(client, thread):
     state = client.runs.wait(thread, "workflow", command={"resume": "yes"})
     assert [each["status"] for each in state["steps"].values()] == ["completed"] * 3
     assert Path(state["run_folder"], "execution/write/note.md").read_text() == "Bees."
+
+
+async def test_both_load_with_no_key_and_no_settings():
+    shutil.copytree(ROOT / "examples/studio/planning", "examples/studio/planning")
+    assert "researcher" in (await studio.chat()).get_graph().nodes
+    assert "write" in (await studio.workflow()).get_graph().nodes

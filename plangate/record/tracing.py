@@ -36,7 +36,7 @@ class _Feedback(BaseCallbackHandler):
             self.verdicts[parent_run_id] = verdict
 
 
-def _send(client: Any, project: str, run_id: UUID, verdict: ValidationResult) -> None:
+def _send(client: Any, project: str | None, run_id: UUID, verdict: ValidationResult) -> None:
     said = {"score": verdict.approved, "value": verdict.failure_kind, "comment": verdict.feedback}
     try:
         client.create_feedback(run_id, "approved", **said, session_id=_id_of(client, project), stop_after_attempt=4)
@@ -45,5 +45,5 @@ def _send(client: Any, project: str, run_id: UUID, verdict: ValidationResult) ->
 
 
 @lru_cache(32)
-def _id_of(client: Any, project: str) -> Any:
+def _id_of(client: Any, project: str | None) -> Any:
     return client.create_project(project, upsert=True).id  # its first runs may still be on their way
