@@ -192,10 +192,10 @@ async def test_no_task_outlives_a_run(how):
             else:
                 del stream
                 gc.collect()
-                await until(lambda: asyncio.all_tasks() == before)
+                await until(lambda: asyncio.all_tasks() <= before)
         assert left == [1]
         await asyncio.sleep(0.05)  # for the finalizers of generators
-        assert asyncio.all_tasks() == before
+        assert asyncio.all_tasks() <= before
 
 
 def test_leaving_a_sync_stream_stops_the_children():

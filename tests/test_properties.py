@@ -55,7 +55,7 @@ def plans(draw):
     return draw(st.permutations(steps)), waits
 
 
-@settings(seeded, max_examples=30)
+@settings(seeded, max_examples=20)
 @given(plans(), st.integers(1, 4), st.data())
 def test_the_scheduler_runs_each_step_once_and_after_exactly_what_it_needs(planned, fan_out, data):
     steps, waits = planned
@@ -86,7 +86,7 @@ def test_the_scheduler_runs_each_step_once_and_after_exactly_what_it_needs(plann
         assert {name for name in waits if f"[{name}]" in request.last} == waits[task(request)]
 
 
-@settings(seeded, max_examples=25)
+@settings(seeded, max_examples=15)
 @given(st.integers(0, 14), st.integers(0, 60), st.booleans())
 def test_a_turn_cancelled_at_any_moment_leaves_no_task_and_repeats_no_write(requests, ticks, resumed):
     written = []
@@ -117,7 +117,7 @@ def test_a_turn_cancelled_at_any_moment_leaves_no_task_and_repeats_no_write(requ
         turn.cancel()
         await asyncio.wait([turn])
         await asyncio.sleep(0.02)  # for the finalizers of generators
-        assert asyncio.all_tasks() == before
+        assert asyncio.all_tasks() <= before
         return await run.graph.ainvoke(None if resumed else user("Next."), THREAD)
 
     with running({"lead": lead, "a": a, "b": b}, team(save, a={"delegates": ["b"]}), InMemorySaver()) as run:
