@@ -36,7 +36,7 @@ def plangate(*args, status=0, input="", timeout=150, **options):
 
 
 def terminal(*args, env=None):
-    env = (env or os.environ) | {"TERM": "xterm"}
+    env = (env or os.environ) | {"TERM": "xterm", "COLUMNS": "120", "LINES": "24"}
     return pexpect.spawn(COMMAND[0], [*COMMAND[1:], *args], env=env, encoding="utf-8", timeout=60, dimensions=(24, 120))
 
 
