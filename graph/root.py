@@ -9,6 +9,8 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import merge_configs
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, PregelTask, StateSnapshot
 
@@ -23,6 +25,7 @@ from plangate.runtime import pregel
 from plangate.runtime.locks import hold_thread
 from plangate.runtime.saver import Saver, for_sync_call
 from plangate.runtime.scope import Build, Decorator, Scope, Session
+from plangate.runtime.sqlite import BatchedSaver, counting, is_stock
 from plangate.runtime.threads import iterate
 from plangate.spec.errors import InputError
 from plangate.spec.settings import Settings
@@ -91,6 +94,9 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
             exits.push_async_callback(build.recorder.flush)
             inner = inner or (self.kind.spare_saver and self.kind.spare_saver())
             saver = Saver(inner, still_held) if inner else None
+            if is_stock(inner):  # an outer graph gives versions of its own when it edits the state
+                saver = BatchedSaver(inner, inner if pregel.is_nested(config) else counting(inner))
+                exits.push_async_callback(saver.flush)
             caller = config.get("metadata", {}).get("plangate")
             session = Session(build, saver, "" if thread_id is None else str(thread_id), caller, exits)
             scope = self.kind.scope(session)
@@ -123,6 +129,11 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
         snapshot = await super().aget_state(config, subgraphs=subgraphs)
         saver = self._saver(config)
         return await _with_children(self, snapshot, Saver(saver)) if subgraphs and saver else snapshot
+
+    def _state_checkpointer(self, config: RunnableConfig) -> Any:
+        """An edit of the state gives versions as a run does."""
+        saver = super()._state_checkpointer(config)
+        return counting(saver) if isinstance(saver, SqliteSaver | AsyncSqliteSaver) else saver
 
     def _saver(self, config: RunnableConfig) -> BaseCheckpointSaver[Any] | None:
         saver = config["configurable"].get(pregel.CHECKPOINTER, self.checkpointer)

@@ -48,7 +48,14 @@ async def open_turn(scope: Scope, state: State) -> tuple[Update, int]:
     turn: Turn = {"id": scope.id, "start": start, "item_start": len(messages), "started": time.time()}
     update["turn"] = turn | ({"specialist": True} if scope.depth else {})
     if scope.kind == "turn" or "turn" in state:
-        update |= {"plan": None, "validation": None, "unplanned_handovers": 0, "suggestions": [], "usage": NO_USAGE}
+        fresh: Update = {
+            "plan": None,
+            "validation": None,
+            "unplanned_handovers": 0,
+            "suggestions": [],
+            "usage": NO_USAGE,
+        }
+        update |= {key: value for key, value in fresh.items() if state.get(key, ...) != value}
     if state.get("structured_response") is not None:
         update["structured_response"] = None
     return update, len(messages)

@@ -22,6 +22,7 @@ from plangate.prompts import prompt
 from plangate.runtime import threads
 from plangate.runtime.calls import ToolCall
 from plangate.runtime.role import Tool
+from plangate.runtime.scope import is_watched
 from plangate.spec.errors import ToolError, explain
 from plangate.spec.tool import effect_of
 
@@ -68,10 +69,9 @@ def _field(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Any]:
 
 async def traced(run: Callable[[ToolCall], Any], call: ToolCall) -> Any:
     """Show the call to tracers and streams, as a LangChain tool does."""
-    config = get_config()
-    if not getattr(config.get("callbacks"), "handlers", None):
+    if not is_watched():
         return await run(call)
-    span = await get_async_callback_manager_for_config(config).on_tool_start(
+    span = await get_async_callback_manager_for_config(get_config()).on_tool_start(
         {"name": call.name}, str(call.args), name=call.name, inputs=call.args, tool_call_id=call.id
     )
     try:

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-WORDS = ["account", "balance", "contract", "customer", "delivery", "estimate", "forecast", "growth", "invoice", "ledger", "margin", "order", "payment", "quarter", "region", "renewal", "revenue", "shipment", "supplier", "total", "usage", "volume", "the", "of", "and", "in", "for", "with", "was", "rose", "fell", "since"]
+VOCABULARY = """account balance contract customer delivery estimate forecast growth invoice ledger margin order payment
+quarter region renewal revenue shipment supplier total usage volume the of and in for with was rose fell since"""
+WORDS = VOCABULARY.split()
 # In tokens of four bytes.
 INSTRUCTIONS, QUESTION, TASK, RECORD, REPORT, ANSWER = 400, 30, 25, 100, 400, 100
 

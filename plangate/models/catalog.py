@@ -54,8 +54,6 @@ class Models:
             base_url=url,
             api_key=key or SecretStr("none"),
             max_tokens=settings.max_output_tokens,
-            max_retries=0,
-            timeout=settings.timeout,
             disable_streaming=True,  # LangChain's own streaming, which Endpoint replaces
             provider=provider,
             redact=self.redact,

@@ -2,11 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from base64 import b64encode
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
-import openai
+import aiohttp
+import httpx2
 import orjson
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun
 from langchain_core.messages import AIMessageChunk, BaseMessage
@@ -14,30 +18,20 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_openai.chat_models.base import BaseChatOpenAI
 from pydantic import Field
 
+from plangate.models import transport
 from plangate.models.errors import SetupError, TransientError, failure
 from plangate.models.providers import FAILED_FINISHES, PROVIDERS, UNKNOWN_FIELD, Effort, Provider
 from plangate.models.wire import Assembly, clean, to_wire
 
 T = TypeVar("T")
 AFFINITY = "X-Model-Affinity"
-_pools: WeakKeyDictionary[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[Any]]] = WeakKeyDictionary()
 
 
-async def _pool() -> Any:
-    """This event loop's connections. They die with the loop that made them, so no two loops share any."""
-    loop = asyncio.get_running_loop()
-
-    async def owner() -> AsyncGenerator[Any]:  # a loop closes its open generators when it shuts down
-        try:
-            async with openai.DefaultAsyncHttpxClient() as client:
-                yield client
-        finally:
-            _pools.pop(loop, None)
-
-    if loop not in _pools:
-        generator = owner()
-        _pools[loop] = await anext(generator), generator
-    return _pools[loop][0]
+@dataclass
+class _Refusal(Exception):
+    status: int | None  # an error inside a stream has none
+    said: str
+    headers: Any
 
 
 class Endpoint(BaseChatOpenAI):
@@ -50,7 +44,6 @@ class Endpoint(BaseChatOpenAI):
     missing_key: str | None = None  # raised at the first call, so that a graph can be drawn without a key
     patience: float
     refused: set[tuple[str, str]] = Field(default_factory=set, exclude=True)
-    clients: dict[Any, openai.AsyncOpenAI] = Field(default_factory=dict, exclude=True, repr=False)
 
     async def _agenerate(
         self,
@@ -59,17 +52,19 @@ class Endpoint(BaseChatOpenAI):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **options: Any,
     ) -> ChatResult:
-        reply = await self._translating(self._complete(messages, run_manager, **options))
-        return ChatResult(generations=[ChatGeneration(message=reply)])
+        return ChatResult(generations=[ChatGeneration(message=await self.reply(messages, run_manager, **options))])
+
+    async def reply(self, messages: list[BaseMessage], listener: Any = None, **options: Any) -> BaseMessage:
+        return await self._translating(self._complete(messages, listener, **options))
 
     async def embed(self, texts: list[str], headers: Mapping[str, str]) -> list[list[float]]:
-        async def post() -> Any:
+        async def post() -> list[list[float]]:
             body = {"model": self.model_name, "input": texts, "encoding_format": "float"}
-            client = await self._client()
-            return await client.post("/embeddings", cast_to=object, body=body, options={"headers": headers})
+            async with asyncio.timeout(self.patience), self._post("embeddings", body, headers) as response:
+                rows = orjson.loads(await response.aread())["data"]
+            return [row["embedding"] for row in sorted(rows, key=lambda row: row["index"])]
 
-        rows = (await self._translating(post()))["data"]
-        return [row["embedding"] for row in sorted(rows, key=lambda row: row["index"])]
+        return await self._translating(post())
 
     async def _complete(
         self,
@@ -93,30 +88,30 @@ class Endpoint(BaseChatOpenAI):
             extras = {name: value for name, value in optional.items() if (effort, name) not in self.refused}
             try:
                 return await self._stream_reply(body | extras, headers, listener)
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            except _Refusal as error:
+                if error.status not in (400, 422):
+                    raise
                 # A server that doesn't know one of our optional fields gets the request without it, from now on.
-                named = [name for name in extras if re.search(rf"\b{name}\b(?! mode)", error.message)]
-                if not (unwanted := named or (list(extras) if UNKNOWN_FIELD.search(error.message) else [])):
+                named = [name for name in extras if re.search(rf"\b{name}\b(?! mode)", error.said)]
+                if not (unwanted := named or (list(extras) if UNKNOWN_FIELD.search(error.said) else [])):
                     raise
                 self.refused.update((effort, name) for name in unwanted)
 
     async def _stream_reply(
         self, body: Mapping[str, Any], headers: Mapping[str, str], listener: AsyncCallbackManagerForLLMRun | None
     ) -> BaseMessage:
-        client, reply, clock = await self._client(), Assembly(), asyncio.get_running_loop().time
+        reply, clock = Assembly(), asyncio.get_running_loop().time
         # Keep-alive comments would hold off a read timeout for ever, so the clock runs between chunks.
-        async with asyncio.timeout(self.patience) as silence:
-            stream = await client.post(
-                "/chat/completions",
-                cast_to=object,
-                content=orjson.dumps(body),
-                options={"headers": headers},
-                stream=True,
-                stream_cls=openai.AsyncStream[Any],
-            )
-            async with stream:
-                async for chunk in stream:
-                    silence.reschedule(clock() + self.patience)
+        async with (
+            asyncio.timeout(self.patience) as silence,
+            self._post("chat/completions", body, headers) as response,
+            aclosing(transport.chunks(response)) as arrivals,
+        ):
+            async for chunks in arrivals:
+                silence.reschedule(clock() + self.patience)
+                for chunk in chunks:
+                    if error := chunk.get("error"):
+                        raise _Refusal(None, str(error), {})
                     text, thought = reply.add(chunk)
                     if listener and listener.handlers and (text or thought):
                         await _tell(listener, clean(text), clean(thought))
@@ -124,29 +119,43 @@ class Endpoint(BaseChatOpenAI):
             raise failure(None, f"the reply ended early ({finish or 'no finish_reason'})", {}, self.shown_url, "")
         return reply.message()
 
-    async def _client(self) -> openai.AsyncOpenAI:
+    @asynccontextmanager
+    async def _post(self, path: str, body: Any, headers: Mapping[str, str]) -> AsyncIterator[httpx2.Response]:
+        """Sent on the SDK's HTTP client. Its own request path would add a tenth to the CPU of a whole model call."""
         if self.missing_key:
             raise SetupError(self.missing_key)
-        if (client := self.clients.get(pool := await _pool())) is None:
-            client = self.root_async_client.with_options(http_client=pool)
-            if self.provider is not PROVIDERS["openai"]:  # the SDK fills these in from OPENAI_* variables
-                client.organization, client.project, client._custom_headers = None, None, {}
-            self.clients = {each: kept for each, kept in self.clients.items() if not each.is_closed} | {pool: client}
-        return client
+        url, own = self._addressing[path]
+        request = httpx2.Request("POST", url, headers={**own, **headers}, content=orjson.dumps(body))
+        async with aclosing(await (await transport.pool()).send(request, stream=True)) as response:
+            if response.is_error:
+                await response.aread()
+                raise _Refusal(response.status_code, response.text, response.headers)
+            yield response
+
+    @cached_property
+    def _addressing(self) -> dict[str, tuple[httpx2.URL, dict[str, str]]]:
+        sdk, base = self.root_async_client, httpx2.URL(self.openai_api_base or "")
+        headers = {"Content-Type": "application/json", "User-Agent": sdk.user_agent}
+        if self.provider is PROVIDERS["openai"]:  # the SDK fills some in from OPENAI_* variables
+            headers |= {name: value for name, value in sdk.default_headers.items() if isinstance(value, str)}
+        login = b64encode(f"{base.username}:{base.password}".encode()).decode()
+        headers["Authorization"] = f"Basic {login}" if base.userinfo else f"Bearer {sdk.api_key}"
+        return {
+            path: (base.copy_with(userinfo=b"", path=f"{base.path.rstrip('/')}/{path}"), headers)
+            for path in ("chat/completions", "embeddings")
+        }
 
     async def _translating(self, request: Awaitable[T]) -> T:
         """Errors leave here with no cause attached, since a cause may quote the key."""
         url = self.shown_url
         try:
             return await request
-        except (TimeoutError, openai.APITimeoutError):
+        except TimeoutError:
             problem = f"{url} timed out: silent for {self.patience:g} s.\nCheck the server, or raise PLANGATE_TIMEOUT."
-        except openai.APIConnectionError:
+        except (httpx2.HTTPError, aiohttp.ClientError, OSError):
             problem = f"Could not reach {url}.\nStart the server there, or set PLANGATE_BASE_URL to where it runs."
-        except openai.APIError as error:
-            said = self.redact(str(error.body or error.message), 5)
-            status, headers = getattr(error, "status_code", None), getattr(error, "response", None)
-            raise failure(status, said, headers.headers if headers else {}, url, self.key_setting) from None
+        except _Refusal as error:
+            raise failure(error.status, self.redact(error.said, 5), error.headers, url, self.key_setting) from None
         except (ValueError, LookupError, AttributeError):
             problem = f"{url} sent something that is no chat completion.\nCheck PLANGATE_BASE_URL."
         raise TransientError(problem)

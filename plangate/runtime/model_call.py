@@ -17,7 +17,7 @@ from plangate.models.errors import SetupError, TooLongError, TransientError
 from plangate.record.recorder import ModelCalled
 from plangate.runtime.budget import within_cap
 from plangate.runtime.calls import ModelCall, Proceed, Purpose, decorated
-from plangate.runtime.scope import Scope
+from plangate.runtime.scope import Scope, is_watched
 from plangate.spec.errors import ProviderError
 
 LONGEST_WAIT = 120
@@ -123,7 +123,10 @@ async def _send(call: ModelCall) -> Any:
     if isinstance(call.model, str):
         effort = "low" if call.purpose == "critic" else "on" if ours and build.settings.thinking else "off"
         endpoint = build.models[call.model]
-        return await endpoint.ainvoke(messages, config, tools=call.tools, effort=effort, extra_headers=call.headers)
+        options: Any = {"tools": call.tools, "effort": effort, "extra_headers": call.headers}
+        if is_watched():
+            return await endpoint.ainvoke(messages, config, **options)
+        return await endpoint.reply(messages, **options)
     model = call.model.bind_tools(call.tools) if call.tools else call.model
     headers = {"extra_headers": call.headers} if isinstance(getattr(model, "bound", model), BaseChatOpenAI) else {}
     try:

@@ -80,6 +80,11 @@ def plain_node(run: Callable[..., Any], name: str) -> Runnable[Any, Any]:
     return cast(Runnable[Any, Any], RunnableCallable(None, partial(run), name=name, trace=False))
 
 
+async def on_database_thread(connection: Any, work: Callable[[Any], Any]) -> Any:
+    """Call a function with an aiosqlite connection's own sqlite3 connection: one trip, however many statements."""
+    return await connection._execute(work, connection._conn)
+
+
 def edge(route: Callable[[Any], Any]) -> Runnable[Any, Any]:
     """A routing function that is neither traced nor sent to a thread, and still serves a sync `update_state`."""
 

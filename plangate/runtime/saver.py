@@ -4,7 +4,8 @@ import asyncio
 import copy
 import sqlite3
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
@@ -14,6 +15,16 @@ from plangate.runtime.threads import background_loop
 from plangate.spec.errors import StorageError
 
 MODELLED = ("validation", "structured_response")  # stored as plain data, in pending writes too
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, getattr(sys.modules.get("psycopg"), "Error", OSError)) as error:
+        raise StorageError(
+            f"The checkpoints can't be used: {error}. Check the disk or database and its permissions, then resume."
+        ) from error
 
 
 class Saver(BaseCheckpointSaver[Any]):
@@ -26,17 +37,16 @@ class Saver(BaseCheckpointSaver[Any]):
     async def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
         if self.still_held and name.startswith("put"):
             await self.still_held()
-        try:
+        with storage_errors():
             if not self.sync_only:
                 try:
                     return await getattr(self.inner, f"a{name}")(*args, **keywords)
                 except NotImplementedError:
                     self.sync_only = True
             return await asyncio.to_thread(getattr(self.inner, name), *args, **keywords)
-        except (sqlite3.Error, OSError, getattr(sys.modules.get("psycopg"), "Error", OSError)) as error:
-            raise StorageError(
-                f"The checkpoints can't be used: {error}. Check the disk or database and its permissions, then resume."
-            ) from error
+
+    async def flush(self) -> None:
+        """Return once all writes are stored."""
 
     async def aget_tuple(self, config: Any) -> Any:
         return await self._call("get_tuple", config)
@@ -60,7 +70,7 @@ class Saver(BaseCheckpointSaver[Any]):
             yield each
 
     def get_next_version(self, current: Any, channel: None) -> Any:
-        return self.inner.get_next_version(current, channel)
+        return current + 1 if isinstance(current, int) else self.inner.get_next_version(current, channel)
 
 
 def for_sync_call(saver: Any) -> tuple[Any, asyncio.AbstractEventLoop]:

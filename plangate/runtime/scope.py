@@ -181,3 +181,8 @@ def _outcome(error: BaseException) -> tuple[Outcome, str]:
 def scope_of(config: RunnableConfig | None = None) -> Scope:
     """The scope of the running node. It reaches tools, their threads and tasks that they detach."""
     return cast(Scope, (config or get_config())["configurable"][SCOPE])
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a stream of tokens or another callback listens. If none does, LangChain needn't be told."""
+    return bool(getattr(get_config().get("callbacks"), "handlers", None))

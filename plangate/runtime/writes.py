@@ -49,6 +49,7 @@ async def _note(call: ToolCall) -> None:
         number = call.scope.memo["notes", call.id] = call.scope.memo.get(("notes", call.id), 0) + 1
         task_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{call.id}/{number}")
         await saver.aput_writes(here(), [(JOURNAL, call.id)], str(task_id))
+        await saver.flush()
 
 
 def here() -> Any:
