@@ -1,6 +1,6 @@
 """A run as a few kinds of event, for apps. It ends with one `Answer` or one `Waiting`, or it raises."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -71,7 +71,8 @@ Event = Progress | Token | Discard | Approval | Waiting | Answer
 def stream_events(graph: Any, input: Any, config: RunnableConfig | None = None, **options: Any) -> "Events":
     """Run a team, a workflow or a graph that holds one, with `for` or `async for`. `context=` goes to the graph."""
     modes = ["custom", "messages", "updates", "values"]
-    return Events(graph, {"input": input, "config": config, **options, "stream_mode": modes, "subgraphs": True})
+    form = {"stream_mode": modes, "subgraphs": True, "version": "v1"}
+    return Events(graph, {"input": input, "config": config, **options, **form})
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,16 @@ class Events:
 
 
 Place = tuple[str, ...]  # a checkpoint namespace
+_ENVELOPE = ("type", "agent", "run_id")
 
 
 class _Reader:
     def __init__(self) -> None:
         self.names: dict[str, str] = {}  # of children, by run id
         self.speakers: dict[Place, dict[str, Any]] = {}
-        self.spoken: dict[str, dict[str, Any]] = {}  # each run's latest message, if it had tokens
-        self.unfinished: set[str] = set()
+        self.writing: dict[str, dict[str, Any]] = {}  # each run's unfinished message, if it has had tokens
+        self.drafts: dict[str, list[dict[str, Any]]] = {}  # the messages of its latest reply
+        self.cut: set[str] = set()  # the runs whose next message continues that reply
         self.announced: dict[str, Approval] = {}
         self.waiting: dict[str, Approval] | None = None
         self.state: Any = {}
@@ -129,14 +132,11 @@ class _Reader:
         if not (agent and isinstance(message, AIMessage)):
             return
         who = self.speakers[place] = {"agent": agent, "run_id": run_id}
-        if (last := self.spoken.get(run_id)) and last["message_id"] != message.id:
-            del self.spoken[run_id]
-            if run_id in self.unfinished and "plangate_agent" in about:
-                yield Discard(**last, reason="retried")
-        self.unfinished.add(run_id)
+        if (last := self.writing.get(run_id)) and last["message_id"] != message.id and "plangate_agent" in about:
+            yield Discard(**self.writing.pop(run_id), reason="retried")
         if text := str(message.text):
-            self.spoken[run_id] = who | {"message_id": message.id}
-            yield Token(**self.spoken[run_id], text=text)
+            self.writing[run_id] = who | {"message_id": message.id}
+            yield Token(**self.writing[run_id], text=text)
 
     def _update(self, place: Place, updates: Mapping[str, Any]) -> Iterator[Event]:
         if not place and "__interrupt__" in updates:
@@ -145,13 +145,21 @@ class _Reader:
                 yield from self._ask(each.id, self.step, each.value)
                 self.waiting[each.id] = self.announced[each.id]
         if "orchestrator" in updates and (who := self.speakers.pop(place, None)):
-            self.unfinished.discard(who["run_id"])
-            for message in (updates["orchestrator"] or {}).get("messages", ()):
-                for call in getattr(message, "tool_calls", ()):
-                    yield Progress(kind="tool", **who, data={"name": call["name"], "args": call["args"]})
+            yield from self._replied(who, (updates["orchestrator"] or {}).get("messages", ()))
+
+    def _replied(self, who: dict[str, Any], messages: Iterable[Any]) -> Iterator[Event]:
+        run_id, reply = who["run_id"], next((each for each in messages if isinstance(each, AIMessage)), None)
+        written = [self.writing.pop(run_id)] if run_id in self.writing else []
+        if reply is None:  # it was broken, and the model is asked again
+            yield from (Discard(**each, reason="retried") for each in written)
+            return
+        self.drafts[run_id] = (self.drafts.get(run_id, []) if run_id in self.cut else []) + written
+        (self.cut.add if mark_of(reply) == "cut" else self.cut.discard)(run_id)
+        for call in reply.tool_calls:
+            yield Progress(kind="tool", **who, data={"name": call["name"], "args": call["args"]})
 
     def _custom(self, written: Any) -> Iterator[Event]:
-        if not (isinstance(written, dict) and written.keys() >= {"type", "agent", "run_id"}):
+        if not (isinstance(written, dict) and all(isinstance(written.get(key), str) for key in _ENVELOPE)):
             yield Progress(kind="custom", agent="", run_id="", data={"value": written})
             return
         data = {key: value for key, value in written.items() if key != "draft"}
@@ -166,8 +174,8 @@ class _Reader:
             self.step = data["current_step_id"]
         elif kind == "verdict":
             self.validation = ValidationResult.model_validate(data)
-            if not data["approved"] and data["validated"] and (last := self.spoken.pop(run_id, None)):
-                yield Discard(**last, reason="rejected")
+            if not data["approved"] and data["validated"]:
+                yield from (Discard(**each, reason="rejected") for each in self.drafts.pop(run_id, ()))
 
     def _ask(self, id: str, agent: str, request: Any) -> Iterator[Event]:
         if id not in self.announced:

@@ -96,7 +96,7 @@ class Root(CompiledStateGraph[Any, Any, Any, Any]):
             saver = Saver(inner, still_held) if inner else None
             if is_stock(inner):  # an outer graph gives versions of its own when it edits the state
                 saver = BatchedSaver(inner, inner if pregel.is_nested(config) else counting(inner))
-                exits.push_async_callback(saver.flush)
+                exits.push_async_callback(saver.close)
             caller = config.get("metadata", {}).get("plangate")
             session = Session(build, saver, "" if thread_id is None else str(thread_id), caller, exits)
             scope = self.kind.scope(session)

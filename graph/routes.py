@@ -45,7 +45,7 @@ def role_of(plan: Plan, step: Conversation, name: str | None = None) -> Role:
     return role
 
 
-PLAIN = {"critic": False, "learning_objective": "", "knowledgebase_contribution": ""}
+PLAIN = {"tier": None, "critic": False, "learning_objective": "", "knowledgebase_contribution": ""}
 
 
 def _route(plan: Plan, route: Route) -> Role:
@@ -65,7 +65,7 @@ def _route(plan: Plan, route: Route) -> Role:
 def _conversation(step: Conversation, parent: Scope, child: Child) -> Job:
     caller = cast(Converse, parent.job)
     site = caller.site.call(step, "agents", child["route"], child["id"])
-    return Converse(site, model_of(step, parent.settings) or caller.model, child["instructions"])
+    return Converse(site, model_of(step, parent.settings) or caller.llm, child["instructions"])
 
 
 class ScriptCall(Job):

@@ -19,7 +19,7 @@ from plangate.graph.team import drawn
 from plangate.nodes.open_run import enter, open_run
 from plangate.nodes.step import run_step
 from plangate.record.recorder import Recorder
-from plangate.runtime.pregel import edge, location, plain_node
+from plangate.runtime.pregel import CHECKPOINTER, configured, edge, location, plain_node
 from plangate.runtime.role import Job, Role
 from plangate.runtime.saver import Saver
 from plangate.runtime.scope import Decorator, Scope, scope_of
@@ -37,14 +37,20 @@ OPEN = "open run"  # no step's id holds a space
 
 class Workflow(Root):
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncGenerator[Any]:
-        """LangGraph takes a run for finished if the node at which it stopped is gone, so that is refused here."""
+        """Refuses what can't go on, before the input is stored and takes the place of the step that waits."""
         config = ensure_config(merge_configs(self.config, config))
         saver, where = self._saver(config), config["configurable"]
-        if saver and "thread_id" in where and (input is None or isinstance(input, Command)):
+        target = input.get("from_step") if isinstance(input, dict) else None
+        if saver and "thread_id" in where and (target or input is None or isinstance(input, Command)):
             saved = await Saver(saver).aget_tuple(location(config, where.get("checkpoint_ns", "")))
             step = saved and saved.checkpoint["channel_values"].get("course", {}).get("next")
-            if step and step != "end" and step not in self.nodes:
+            ids = list(self.nodes)
+            if not target and step and step != "end" and step not in ids:  # LangGraph would take the run for finished
                 raise InputError(f"The run stopped at the step {step!r}, which the plan no longer has. {AGAIN}")
+            if step in ids and target in ids[ids.index(step) + 1 :]:
+                state = await self.aget_state(configured(config, {CHECKPOINTER: Saver(saver)}))
+                if state.values["steps"].get(target, {}).get("status") != "completed":
+                    raise InputError(f"The run stopped at {step!r}, and going on from {target!r} would skip that step.")
         async with aclosing(super().astream(input, config, **options)) as stream:
             async for item in stream:
                 yield item

@@ -10,6 +10,7 @@ from plangate.runtime.scope import Scope, short_id
 from plangate.runtime.state import NO_USAGE, Update, check_whole
 from plangate.spec.errors import InputError, StorageError
 from plangate.spec.plan import Plan, load_plan
+from plangate.spec.plan.text import VARIABLE
 from plangate.workflow.run import (
     FORMAT,
     Course,
@@ -68,7 +69,8 @@ async def enter(plan: Plan, root: Scope, state: RunState, resumed: bool = True) 
         for step in plan.steps
     ]
     root.job.details = {"folder": str(plan.root), "run_folder": str(folder), "steps": drawing}
-    root.begin(plan.objective or plan.root.name)
+    values = course["values"]  # a variable that a later question sets stays as it is written
+    root.begin(VARIABLE.sub(lambda named: values.get(named[1], named[0]), plan.objective) or plan.root.name)
     root.ready = True
     digests = await asyncio.to_thread(
         lambda: {step.id: digest(step) for step in plan.steps if step.id in state["steps"]}

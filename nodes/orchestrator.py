@@ -76,6 +76,11 @@ async def _stop_early(scope: Scope, state: State, reason: str) -> Update:
         reports = update["messages"][0].text.partition("\n")[2]
     error = prompt("partial", reason=reason)
     report = marked(AIMessage(sections(error, progress(state), reports)), "partial")
+    if thinker := next((each for each in state["messages"] if "reasoning_content" in each.additional_kwargs), None):
+        report.additional_kwargs["reasoning_content"] = error  # its endpoint may want some with every reply
+        report.response_metadata = {
+            "reasoning_field": thinker.response_metadata.get("reasoning_field", "reasoning_content")
+        }
     scope.result = "failed", str(report.text)
     return update | {
         "messages": [report],

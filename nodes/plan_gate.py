@@ -4,7 +4,7 @@ from functools import partial
 
 from langchain_core.messages import ToolCall as Requested
 
-from plangate.children.plan import in_order, latest_runs, problems, step_named
+from plangate.children.plan import executions, in_order, latest_runs, problems, status_of, step_named, waits_for
 from plangate.children.reports import outcome
 from plangate.prompts import prompt
 from plangate.runtime.calls import ToolCall
@@ -49,7 +49,9 @@ async def _write(state: State, update: Update, call: ToolCall) -> str:
     update["plan"] = kept + steps
     update["turn"] = state["turn"] | {"run": [step["id"] for step in steps] if written.start else []}
     scope.emit("plan", steps=update["plan"])
-    return prompt("plan_started" if written.start else "plan_recorded")
+    work = (each | {"after": waits_for(step, each.get("item"), runs)} for step in steps for each in executions(step))
+    done = all(status_of(each, runs) == "completed" for each in work)
+    return prompt("plan_recorded" if not written.start else "plan_done" if done else "plan_started")
 
 
 def _refusals(scope: Scope, state: State, update: Update, calls: list[Requested]) -> list[tuple[Requested, str]]:

@@ -6,7 +6,7 @@ import orjson
 from langgraph.runtime import get_runtime
 
 from plangate.children.nursery import LIVE
-from plangate.children.plan import executions, in_order, latest_runs, step_named, waits_for
+from plangate.children.plan import executions, in_order, latest_runs, status_of, step_named, waits_for
 from plangate.prompts import prompt
 from plangate.runtime.calls import ToolCall
 from plangate.runtime.messages import open_calls
@@ -44,13 +44,8 @@ class Entries:
     def run(self, step: Step) -> None:
         for child in executions(step):
             child["after"] = waits_for(step, child.get("item"), self.latest)
-            earlier = self.latest.get(step["id"], {}).get(child.get("item"))
-            if not (earlier and earlier["status"] in (*LIVE, "completed") and _is_same_work(earlier, child)):
+            if status_of(child, self.latest) not in (*LIVE, "completed"):
                 self.planned[step["id"]] = self.planned[child["task_id"]] = self.add(child)
-
-
-def _is_same_work(earlier: Child, child: Child) -> bool:
-    return all(earlier.get(key) == child.get(key) for key in ("route", "planned", "check", "after"))
 
 
 async def spawn(scope: Scope, state: State) -> Update:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import time
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import get_runtime
@@ -32,7 +33,7 @@ async def run_step(id: str, cast: Cast, root: Scope, state: RunState, config: Ru
         site = _site(plan, step, root, state)
         role, job = cast(site)
         execution_id = short_id(str(info and info.task_id))
-        async with Scope(root.session, role, job, "step", root, execution_id, step.config.tier or 1) as scope:
+        async with Scope(root.session, role, job, "step", root, execution_id, tier=1) as scope:
             scope.begin(job.task)
             _progress(scope, site, "start")
             result, target, route = await _perform(scope, site, config)
@@ -46,7 +47,7 @@ async def run_step(id: str, cast: Cast, root: Scope, state: RunState, config: Ru
         {step.variable_name: result} if isinstance(step, HumanInput) and step.variable_name else {}
     )
     update = going_to(plan, state | {"course": course | {"jumps": jumps, "values": values}}, target, step.id)
-    done = {"status": "completed", "result": result, "digest": await asyncio.to_thread(digest, step)}
+    done = {"status": "completed", "result": result, "digest": await asyncio.to_thread(digest, step), "ended": time()}
     done |= update["steps"].get(step.id, {})
     root.result = ("completed", result) if target == "end" else root.result
     usage = add_usage(state["usage"], scope.state.get("usage"))

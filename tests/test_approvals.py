@@ -88,6 +88,49 @@ def test_nobody_is_asked_about_wrong_arguments_or_twice_about_a_rejected_call(sa
     assert "repeating" in state["messages"][-1].text
 
 
+@pytest.mark.parametrize("pause", [[], [call("drop", table="y")]], ids=["at once", "after a restart"])
+def test_a_rejection_holds_for_the_whole_tree_until_the_turn_ends(saver, pause):
+    lead = [plan(step("1")), *pause, plan(step("2")), DROP, "Done.", DROP]
+    with running({"lead": lead, "a": lambda request: "No." if request.turn else DROP}, team(drop), saver) as run:
+        run.ask()
+        state = run.answer(REJECT)
+        if pause:
+            run.restart()
+            state = run.answer(APPROVE)
+        assert "__interrupt__" not in state
+        assert ["rejected" in each.last for each in run.of("a")] == [False, True, False, True]
+        assert list(waiting(run.ask("Again."))) == ["x"]
+    assert done == ["y"] * len(pause)
+
+
+def test_a_rejection_reaches_a_grandchild_after_a_restart(saver):
+    @tool(effect="read")
+    def pause():
+        """Wait for a person."""
+        return interrupt("Go on?")
+
+    script = {
+        "lead": [plan(step("1")), call("pause"), plan(step("2", "b")), "Done."],
+        "a": lambda request: "No." if request.turn else DROP,
+        "b": [hand("a"), "Waiting.", "No."],
+    }
+    with running(script, team(drop, pause, b={"delegates": ["a"]}), saver) as run:
+        run.ask()
+        run.answer(REJECT)
+        run.restart()
+        assert "__interrupt__" not in run.answer("yes")
+    assert "rejected" in run.of("a")[3].last
+
+
+def test_two_like_requests_that_wait_each_get_their_own_answer(saver):
+    script = {"lead": [plan(step("1"), step("2")), "Done."], "a": lambda request: "A." if request.turn else DROP}
+    with running(script, team(drop), saver) as run:
+        first, second = run.ask()["__interrupt__"]
+        assert [each.id for each in run.answer({first.id: REJECT})["__interrupt__"]] == [second.id]
+        run.answer({second.id: APPROVE})
+    assert done == ["x"]
+
+
 def test_an_approval_at_depth_three(saver):
     def a(request):
         if "call_sub_agent" in request.tools:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +20,8 @@ FILES = {
     "policies/refunds.md": REFUNDS,
     "shipping.md": "Parcels leave the warehouse every weekday at noon.",
     "Staff Handbook (2024).txt": "Everyone has twenty days of paid leave.",
+    "gift_cards.md": "They last a year.",
+    "a%20b.md": "Saved from a browser.",
     "Travel Rules.md": "Trains are preferred to planes.",
     "返品.md": "返品は商品到着後三十日以内に限ります。",
 }
@@ -88,6 +92,9 @@ async def test_a_cited_source_must_exist(place, form):
         "See [guide.html](https://example.com/guide.html#top) (https://example.com/a.pdf) or example.com/a.html#b.",
         "Your notes [mine.md] are now in [the report](out/report.md).",
         "It is described there [shipping.md, Editing setup.txt].",
+        r"A year [gift\_cards.md] [a%20b.md] [source=gift_cards.md] [^gift_cards.md] [@gift_cards.md].",
+        "Sources: shipping.md|gift_cards.md",
+        "There is no [warranty.md] here, and I could not find a price list (prices.md).",
         "Use pandas (df.to.csv_writer) and [notes.md.bak].",
     ],
 )
@@ -138,8 +145,12 @@ async def test_a_quotation_must_be_in_its_source(place, form):
         'refunds.md does not say "all postage is paid by us".',
         'Write something like "I want to return this order" [refunds.md].',
         'Tell them "I want to return this order" and wait 30 days [refunds.md].',
+        'I searched for "refunds of digital goods" in refunds.md and found nothing.',
+        'Reply with "Sorry, we cannot refund this order" [refunds.md].',
+        'Here it is:\n"answer": "Money comes back within a month",\n"source": "refunds.md"',
         'It answers "how long do refunds usually take?" [refunds.md]',
         'A 5" screen costs less than the bigger 7" [refunds.md].',
+        "> **Short answer:** you have a month [refunds.md].",
         "> **Note:** money comes back in about a month [refunds.md]",
         'Use `print("this is not in there") ` [refunds.md].',
         '"Parcels leave the warehouse every weekday" [refunds.md] [shipping.md]',
@@ -148,6 +159,19 @@ async def test_a_quotation_must_be_in_its_source(place, form):
 )
 async def test_what_is_no_false_quotation_passes(place, reply):
     assert await check(place, reply) == []
+
+
+async def test_a_source_may_be_cited_by_its_whole_path(place):
+    assert await check(place, f"At noon [{place}/shipping.md].") == []
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+async def test_a_structured_reply_is_checked_by_its_texts(place, indent):
+    own = "Money comes back within a month"
+    for fine in {"answer": own, "source": "refunds.md"}, [own, "[refunds.md]"], ["According to refunds.md, yes", own]:
+        assert await check(place, json.dumps(fine, indent=indent)) == []
+    [problem] = await check(place, json.dumps({"answer": f'It says "{own}" [refunds.md].'}, indent=indent))
+    assert own in problem
 
 
 async def test_a_quotation_from_another_document_names_it(place):

@@ -73,6 +73,15 @@ def test_unreported_usage_is_unknown_and_no_check_is_no_approval():
     assert "Not checked." in done.err and "Tokens: unknown. Cached: unknown." in done.err
 
 
+def test_a_folder_with_no_documents_is_named():
+    write("code/a.py", "pass")
+    with ScriptedServer("Nothing.") as server:
+        env = environment(server, validation="false")
+        assert "code holds no documents" in plangate("ask", "What?", "--docs", "code", env=env).err
+        write("code/notes/A.MD", "Words.")
+        assert "no documents" not in plangate("ask", "What?", "--docs", "code", env=env).err
+
+
 def test_a_spent_budget_is_status_1():
     with ScriptedServer(lambda request: call("nothing", n=request.turn)) as server:
         done = plangate("ask", "Go", "--json", env=environment(server, max_turn_calls=2), status=1)

@@ -197,3 +197,32 @@ def test_a_workflow(collect):
         answer = collect(graph, Command(resume="yes"), THREAD)[-1]
     assert (answer.status, answer.text) == ("completed", "yes")
     assert Path(answer.state["run_folder"], "execution/write/note.md").read_text() == "Bees."
+
+
+@pytest.mark.parametrize(
+    ("void", "verdicts"),
+    [
+        ([Reply("It says ", finish_reason="length"), Reply("ni", finish_reason="length"), "ne."], [False, True]),
+        (['<tool_call>{"name": "lookup"}</tool_call>'], [True]),
+    ],
+)
+def test_no_part_of_a_void_reply_stays_on_screen(void, verdicts):
+    script = {"lead": [*void, "It says ten."], "critic": [verdict(each, "Why.", "error") for each in verdicts]}
+    with ScriptedServer(script) as server:
+        events = list(stream_events(graph_of(server), ASK, THREAD, version="v2"))
+    assert on_screen(events) == [("lead", "It says ten.")]
+
+
+def test_a_tool_may_write_a_dict_that_looks_like_an_event():
+    written = {"type": "status", "agent": None, "run_id": 5}
+
+    @tool(effect="read")
+    def work() -> str:
+        """Work."""
+        get_stream_writer()(written)
+        return "worked"
+
+    with ScriptedServer({"lead": [call("work"), "Done."], "critic": verdict()}) as server:
+        graph = build_graph(Team(orchestrator=Agent(name="lead", tools=[work])), server.settings())
+        progress = of(stream_events(graph, ASK), "progress")
+    assert [each.data["value"] for each in progress if each.kind == "custom"] == [written]

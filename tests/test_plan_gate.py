@@ -142,6 +142,14 @@ def test_a_later_plan_reruns_what_failed_or_changed_and_nothing_twice():
         assert [len(each) for each in batches(run.ask())] == [2, 1, 1]
 
 
+def test_a_finished_plan_is_not_said_to_start_again():
+    steps = step("1", for_each=["x", "y"]), step("2", "b", depends_on=["1"])
+    lead = [plan(*steps), plan(*steps), plan(*steps, step("3", "b")), "Done."]
+    with running({"lead": lead, "a": ["X.", "Y."], "b": ["Two.", "Three."]}) as run:
+        said = [each[:19] for each in results(run.ask())]
+    assert said == ["Plan started.", "Nothing was started", "Plan started."]
+
+
 def test_a_later_plan_may_use_the_id_of_a_step_that_was_handed_over():
     second = step("2", "b", depends_on=["1"])
     lead = [[plan(step("1"), second, start=False), hand("a", "1"), hand("b", "2")], plan(step("1", task="new"), second)]

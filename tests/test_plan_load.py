@@ -115,7 +115,7 @@ FILES = {
         "groups": [{"name": "one"}, {"name": "two", "values": {"SHOP": 2}}, {"name": "off", "enabled": False}],
     },
     "mcp.json": {"mcpServers": {"till": {"command": "till", "args": ["-q"], "env": {"KEY": "hush"}}}},
-    "skills/haggle/SKILL.md": "Haggle.",
+    "skills/haggle/SKILL.md": "---\ndescription: Haggle.\n---",
     "learnings/count/main.py": "",
     "learnings/label/main.py": "",
 }
@@ -269,6 +269,7 @@ def config(**settings):
     [
         (config(declared_execution_mode="scripted"), "can't be scripted"),
         (config(execution_tier="hihg"), "Did you mean 'high'?"),
+        (config(enabled_skills=["haggle"]) | {"skills/haggle/SKILL.md": "Haggle."}, "SKILL.md: it must begin with"),
         (config(enabled_skills=["hagle"]) | {"skills/haggle/SKILL.md": ""}, "Did you mean 'haggle'?"),
         (config(selected_tools=["til:sum"]) | {"mcp.json": FILES["mcp.json"]}, "Did you mean 'till'?"),
         (config(execution_llm={"model_id": "a", "fallbacks": [{}]}), "not supported"),

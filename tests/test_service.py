@@ -95,6 +95,13 @@ def test_a_thread_is_busy_until_its_client_leaves_and_is_then_resumed(service):
     assert last["text"] == "So far: Take your time."
 
 
+def test_a_failed_check_names_no_folder(service):
+    (docs := service.customers / "bob/docs").rename(moved := docs.with_name("moved"))
+    events = post(service, "b", "lost/messages", text="What do I owe?")
+    moved.rename(docs)
+    assert (events[-1]["status"], "bob/docs" in json.dumps(events)) == ("unapproved", False)
+
+
 def test_bad_requests(service):
     for token, path, status in ("c", "t/messages", 401), ("a", "a b/messages", 422), ("a", "new/resume", 404):
         with pytest.raises(httpx.HTTPStatusError, match=str(status)):

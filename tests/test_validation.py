@@ -22,6 +22,13 @@ def docs(tmp_path):
     return team(knowledge="docs")
 
 
+@pytest.mark.parametrize("kind", ["", "none", "factual"])
+def test_an_unknown_failure_kind_does_not_cost_the_verdict(kind):
+    critic = [call("submit_verdict", approved=each, feedback="", failure_kind=kind) for each in (False, True)]
+    with running({"lead": ["Six.", "Seven."], "critic": critic}, validation=True) as run:
+        assert run.ask()["validation"] == ValidationResult(approved=True)
+
+
 def test_the_critic_has_a_context_of_its_own(saver):
     script = {
         "lead": ["Rome.", plan(step("1")), "It is old."],

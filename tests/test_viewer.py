@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 from bs4 import BeautifulSoup
@@ -77,9 +79,9 @@ def record_turn(extra="", pace=0.0):
 
 
 def get(viewer, path="", method="GET", hosts=None):
-    address = urlsplit(viewer.url).netloc
+    _, address, path, query, _ = urlsplit(path if path.startswith("http:") else viewer.url + path)
     connection = HTTPConnection(address)
-    connection.putrequest(method, f"/{path}", skip_host=True)
+    connection.putrequest(method, f"{path}?{query}", skip_host=True)
     for host in [address] if hosts is None else hosts:
         connection.putheader("Host", host)
     connection.endheaders()
@@ -165,8 +167,8 @@ def test_failed_skipped_and_unstarted_steps_are_told_apart():
 def test_a_miss_in_the_next_turn_shows_where_the_prompt_changed():
     saver = InMemorySaver()
     with ScriptedServer("Hello.") as server:
-        for time in "10:01", "10:02":
-            team = Team(orchestrator=Agent(name="clerk", instructions=f"It is {time}"))
+        for clock in "10:01", "10:02":
+            team = Team(orchestrator=Agent(name="clerk", instructions=f"It is {clock}"))
             graph = build_graph(team, settings=server.settings(validation=False), checkpointer=saver)
             graph.invoke({"messages": [("user", "Hello?")]}, {"configurable": {"thread_id": "t"}})
     with Viewer() as viewer:
@@ -204,11 +206,43 @@ def test_it_only_reads_and_only_under_its_own_name():
         assert urlsplit(viewer.url).hostname == "127.0.0.1"
         for hosts in [], [""], ["other.test"], ["localhost.other.test"], ["127.0.0.1:1@other.test"], ["localhost", "x"]:
             status, text = get(viewer, hosts=hosts)
-            assert (status, "suppliers" in text) == (403, False)
+            assert (status, "suppliers" in text, viewer.secret in text) == (403, False, False)
+        for path in "/", "/overview", "/guess/", f"/{viewer.secret[:-1]}/", f"/{viewer.secret}":
+            status, text = get(viewer, urljoin(viewer.url, path))
+            assert (status, "suppliers" in text, viewer.secret in text) == (403, False, False)
         assert get(viewer, hosts=["LocalHost:9000"])[0] == 200
         assert {get(viewer, method=method)[0] for method in ("POST", "PUT", "DELETE")} == {501}
         assert {get(viewer, path)[0] for path in ("../record.sqlite", "page.js", "?run=none", "node-0")} == {404}
     assert Path(HOME, "record.sqlite").read_bytes() == before
+    assert Path(HOME, "record.sqlite").stat().st_mode & 0o077 == 0
+
+
+def test_a_killed_run_is_shown_as_killed_where_that_can_be_told(monkeypatch):
+    code = """
+from plangate import Agent, Team, build_graph
+team = Team(orchestrator=Agent(name="lead", delegates=["slow"]), specialists=[Agent(name="slow", description="Slow.")])
+build_graph(team).invoke({"messages": [("user", "Take your time.")]})
+"""
+    plan = call("write_plan", steps=[step("s", "slow", "Wait.")], start=True)
+    with ScriptedServer({"lead": plan, "slow": Reply("Late.", when=lambda: False)}) as server:
+        env = os.environ | {"PLANGATE_BASE_URL": server.url}
+        with subprocess.Popen([sys.executable, "-c", code], env=env) as process:
+            try:
+                while not Run.list() or [each.status for each in Run.open().executions] != ["running", "running"]:
+                    assert process.poll() is None
+                    time.sleep(0.1)
+                with Viewer() as viewer:
+                    version = get(viewer, "version")
+                    assert html(viewer).h1.span.text == "running"
+                    process.kill()
+                    process.wait()
+                    assert get(viewer, "version") != version
+                    assert html(viewer).h1.span.text == "killed"
+            finally:
+                process.kill()
+    assert [Run.list()[0]["status"], *Run.open().steps.status] == ["killed"] * 3
+    monkeypatch.setattr("socket.gethostname", lambda: "another-machine")
+    assert Run.open().status == "running"
 
 
 def test_errors_name_their_cause():
@@ -311,3 +345,26 @@ def test_files_are_text_bounded_and_never_from_outside_the_folder():
     assert ("SECRET" in text, "(not text)" in text, "1.0 MB, its beginning" in text) == (False, True, True)
     assert len(text) < 200_000
     assert not BeautifulSoup(text, "html.parser").select("#injected")
+
+
+def test_runs_with_no_thread_are_not_compared():
+    async def personal(call, proceed):
+        call.system = f"{call.context} is asking. {call.system}"
+        return await proceed(call)
+
+    with ScriptedServer(Reply("Noted.", usage="absent")) as server:
+        team = Team(orchestrator=Agent(name="clerk"))
+        graph = build_graph(team, server.settings(validation=False), around_model=[personal])
+        for name in "Annabel", "Robert":
+            graph.invoke({"messages": [("user", f"{name} has a question.")]}, context=name)
+    assert "Annabel" not in export("run.html").read_text()
+    assert Run.open().cache_misses == []
+
+
+def test_a_workflows_title_has_its_variables():
+    steps = [{"type": "regular", "id": "a", "description": "Do it."}]
+    Path("flow/planning").mkdir(parents=True)
+    Path("flow/planning/plan.json").write_text(json.dumps({"objective": "Study {{TOPIC}}.", "steps": steps}))
+    with ScriptedServer("Done.") as server:
+        build_workflow(load_plan("flow", {"TOPIC": "bees"}), server.settings()).invoke({})
+    assert Run.open().task == "Study bees."

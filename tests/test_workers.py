@@ -92,3 +92,14 @@ async def test_a_run_that_lost_its_lock_stores_nothing_more(url):
                 await graph.ainvoke({"messages": [("user", "Who is there?")]}, THREAD)
             state = await graph.ainvoke(None, THREAD)
     assert [each.text for each in state["messages"]] == ["Who is there?", "In time."]
+
+
+async def test_the_manuals_example(postgres_url, monkeypatch):  # noqa: F811
+    example = {}
+    exec("\n".join(blocks(ROOT / "docs/deployment.md")), example)
+    with ScriptedServer({"desk": lambda request: f"Reply {request.turn}.", "critic": verdict()}) as server:
+        monkeypatch.setenv("PLANGATE_BASE_URL", server.url)
+        monkeypatch.setenv("PLANGATE_DATABASE_URL", postgres_url)
+        assert [await example["ask"]("What now?", "t") for _ in range(2)] == ["Reply 0.", "Reply 1."]
+    assert [run["result"] for run in Run.list()] == ["Reply 1.", "Reply 0."]
+    assert not Path(".plangate/record.sqlite").exists()

@@ -1,5 +1,8 @@
 """Steps, items, gates and the way from one step to the next."""
 
+import time
+from pathlib import Path
+
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -7,6 +10,7 @@ from workflows import THREAD, Flow, asked, gate, hand, plan, results, routed, sc
 
 from plangate import InputError, StepError, build_workflow, load_plan
 from plangate.testing import ScriptedServer, call, verdict
+from plangate.workspace import Snapshots, list_snapshots
 
 
 def choose(id, type="routing", **fields):
@@ -262,3 +266,34 @@ def test_ids_that_the_graph_also_uses_and_no_checkpointer():
         graph = build_workflow(load_plan(flow.root), server.settings())
         assert list(graph.invoke({})["steps"]) == [*ids, "orchestrator"]
     assert "First." in str(asked(server, "validator")[1].messages) and graph.get_graph(xray=True).draw_mermaid()
+
+
+def test_an_old_file_at_the_root_does_not_hide_the_steps_own():
+    ask = question("h", context_output="output/answer.json", next_step_id="a")
+    flow = Flow(ask, talk("a", context_dependencies=["output/answer.json"], context_output="output/report.md"))
+    flow.write("output/report.md", "last year's")
+    time.sleep(0.02)  # the file system's clock ticks
+    with ScriptedServer([write("output/report.md"), "Done."]) as server:
+        flow.start(server)
+        flow.answer(server, "Mauve")
+    assert "Mauve" in server.requests[0].last and flow.ended == ["h", "a"]
+
+
+def test_a_slip_in_a_dependency_gets_a_suggestion():
+    flow = Flow(talk("a", context_output="notes.md"), talk("b", context_dependencies=["note.md"]))
+    with ScriptedServer([write("notes.md"), "Done."]) as server, pytest.raises(StepError, match="mean 'notes"):
+        flow.start(server)
+
+
+def test_a_restore_leaves_the_steps_session_alone():
+    with ScriptedServer([write("x.md"), "Done."]) as server:
+        (flow := Flow(talk("a"))).start(server, home="home")
+    (taken,) = list_snapshots(Path("home"))
+    assert [each.path.name for each in Snapshots(Path("home"), taken.folders).changes(taken.id)] == ["x.md"]
+
+
+def test_an_empty_execution_llm_asks_for_nothing():
+    empty = {"provider": "", "model_id": "", "options": {}, "fallbacks": []}
+    assert load_plan(Flow(talk("a"), config={"a": {"execution_llm": empty}}).root).steps[0].config.model is None
+    with pytest.raises(InputError, match="'model_id' is required"):
+        load_plan(Flow(config={"a": {"execution_llm": empty | {"published_llm_id": "x"}}}).root)

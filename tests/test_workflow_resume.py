@@ -2,8 +2,11 @@
 
 import shutil
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from command import plangate
 from workflows import Flow, asked, batch, hand, plan, routed, script, talk, write
 
 from plangate import BusyError, InputError, ProviderError, StepError, StorageError
@@ -207,3 +210,42 @@ def test_routes_survive_a_kill():
     assert [each.last[:7] for each in asked(server, "slow")[:2]] == ["Second.", "Call 2."]
     reports = sorted(each["result"].partition("\n")[0] for each in batch(server.requests[-1]))
     assert reports == ["Again.", "Quick.", "Second done."]
+
+
+def test_from_step_skips_no_step_that_failed_or_waits():
+    ask = {"type": "human_input", "id": "ok", "question": "Pay?", "response_type": "yesno", "if_no_next_step_id": "end"}
+    fail(flow := Flow(talk("a"), ask, talk("pay")), [FAILED])
+    with ScriptedServer({"a": ["Done."], "pay": ["Paid."]}) as server:
+        with pytest.raises(InputError, match="stopped at 'a'"):
+            flow.invoke(server, {"from_step": "pay"})
+        flow.resume(server)
+        with pytest.raises(InputError, match="stopped at 'ok'"):
+            flow.invoke(server, {"from_step": "pay"})
+        flow.answer(server, "yes")
+    assert flow.ended == ["a", "ok", "pay"]
+
+
+@pytest.mark.parametrize("ending", ["Done.", FAILED])
+def test_from_step_archives_what_ran_after_it_wherever_that_stands_in_the_plan(ending):
+    last = talk("last", context_dependencies=["m.md"], context_output="x.md", next_step_id="end")
+    flow = Flow(talk("first", next_step_id="mid"), last, talk("mid", context_output="m.md", next_step_id="last"))
+    with ScriptedServer(["Done.", write("m.md"), "Done.", write("x.md", "old"), ending]) as server, suppress(StepError):
+        flow.start(server)
+    with ScriptedServer([write("m.md", "second draft"), "Done.", "Lazy.", write("x.md", "new"), "Done."]) as server:
+        flow.invoke(server, {"from_step": "mid"})
+    assert "second draft" in asked(server, "last")[0].last
+    assert (flow.read("archive/1/execution/last/x.md"), flow.read("execution/last/x.md")) == ("old", "new")
+    assert not (flow.run / "archive/1/execution/first").exists()
+
+
+def test_the_command_resumes_the_copy_that_it_is_given_and_skips_no_question():
+    ask = {"type": "human_input", "id": "ok", "question": "Pay?", "response_type": "yesno", "if_no_next_step_id": "end"}
+    flow = Flow(ask, script("pay"), scripts={"pay": "(out / 'paid').touch()"})
+    with ScriptedServer([]) as server:
+        Path(".env").write_text(f"PLANGATE_BASE_URL={server.url}\nPLANGATE_MODEL=scripted")
+        plangate("run", "flow", status=3)
+        shutil.copytree("flow", "copy")
+        assert "would skip" in plangate("run", "copy", "--from", "pay", status=2).err
+        plangate("resume", "copy", "--approve")
+    assert Path("copy/runs/iteration-1/default/execution/pay/paid").exists()
+    assert not (flow.run / "execution/pay").exists()

@@ -1,5 +1,8 @@
 """Routes, and the folders and stores that steps, routes and scripts may use."""
 
+import os
+from pathlib import Path
+
 import pytest
 from langgraph.types import interrupt
 from workflows import Flow, asked, batch, hand, plan, results, routed, script, talk, write
@@ -169,9 +172,9 @@ def test_the_runtime_follows_no_link_out_of_a_step():
     flow = Flow(*steps, orphan_steps=[script("s")], scripts={"s": "pass"})
     links = shell("mkdir -p scripts/items/i; ln -s ../../../.. scripts/items/i/calls; ln -s ../before agents")
     replies = {"before": [write("x"), "Done."], "a": [links, [plan("r"), hand("r")], "W.", "Done."]}
-    with ScriptedServer(replies) as server, pytest.raises(StepError, match="a link stands in its way"):
+    with ScriptedServer(replies) as server, pytest.raises(StepError, match="a link or file stands in its way"):
         flow.start(server)
-    assert "a link stands in its way" in batch(server.requests[-1])[0]["error"]
+    assert "a link or file stands in its way" in batch(server.requests[-1])[0]["error"]
     assert sorted(each.name for each in flow.run.glob("execution/before/*")) == ["session.json", "shared", "x"]
 
 
@@ -196,3 +199,61 @@ def test_a_link_brings_no_closed_file_to_a_later_step(link, reader):
     with ScriptedServer(replies) as server, pytest.raises(StepError, match="'b' failed"):
         flow.start(server)
     assert path.is_symlink() and "SECRET" not in str([request.messages for request in server.requests])
+
+
+def test_a_link_made_while_a_script_is_prepared_leads_no_deletion_out(monkeypatch):
+    flow = Flow(script("s"), scripts={"s": "pass"})
+    flow.write("runs/iteration-1/default/planning/step_config.json", {"steps": []})
+    flow.write("mine/keep.txt", "x")
+    folder, scandir = flow.run / "execution/s", os.scandir
+
+    def swapping(target="."):  # as a sibling's command might, just after the folder was checked
+        if isinstance(target, int) and folder.is_dir() and not folder.is_symlink():
+            folder.rename(folder.with_name("gone"))
+            folder.symlink_to(flow.root / "mine")
+        return scandir(target)
+
+    monkeypatch.setattr(os, "scandir", swapping)
+    with ScriptedServer([]) as server, pytest.raises(StepError):
+        flow.start(server)
+    assert folder.is_symlink() and os.listdir(flow.root / "mine") == ["keep.txt"]
+
+
+def test_a_routes_own_tier_outranks_the_calls_and_is_not_handed_down():
+    steps = routed("a", [routed("pinned", [talk("free")])])
+    flow = Flow(steps, config={"a": {"execution_tier": "medium"}, "pinned": {"execution_tier": "low"}})
+    replies = {
+        "a": [[plan("pinned", "generic"), hand("pinned", tier=1), hand("generic", tier=1)], "W.", "D."],
+        "pinned": [hand("free", tier=2), "W.", "D."],
+    }
+    with ScriptedServer(replies | {"*": "Done."}) as server:
+        flow.start(server, tiers={1: "big", 2: "mid", 3: "small"})
+    models = {request.agent: request.model for request in server.requests}
+    assert models == {"a": "mid", "pinned": "small", "generic": "big", "free": "mid"}
+
+
+def test_a_sequence_route_with_routes_of_its_own_continues_too():
+    inner = talk("r", predefined_routes=[{"route_id": "leaf", "sub_agent_step": talk("leaf")}])
+    flow = Flow(routed("lead", [inner]))
+    lead = [[plan("r"), hand("r", "One.")], "W.", hand("r", "Two."), "W.", "Done."]
+    middle = [hand("leaf", "First."), "W.", "Did one.", hand("leaf", "Second."), "W.", "Did two."]
+    with ScriptedServer({"lead": lead, "r": middle, "leaf": ["A.", "B."]}) as server:
+        flow.start(server)
+    assert [request.turn for request in asked(server, "r")] == [0, 1, 2, 3, 4, 5]
+    assert [each["result"] for each in batch(asked(server, "r")[-1])] == ["B."]
+    assert [request.turn for request in asked(server, "leaf")] == [0, 1]
+
+
+@pytest.mark.parametrize("home", [".", "link", "link/runs", "link/db/home"])
+def test_a_workflow_runs_wherever_it_and_the_home_are(home):
+    steps = script("s", context_output="a.txt"), talk("t", context_dependencies=["a.txt"], context_output="db/b.txt")
+    flow = Flow(*steps, root="my flows/Grów #1 %41?[x]", scripts={"s": "(out / 'a.txt').write_text('from s')"})
+    (link := Path("link")).symlink_to(flow.root)
+    flow.root = link
+    peek = Path(home, "record.sqlite").resolve()
+    replies = [[write("db/b.txt"), call("read_file", path=str(peek)), shell(f"grep -a SQLite '{peek}'")], "Done."]
+    with ScriptedServer(replies) as server:
+        flow.start(server, home=home)
+    wrote, read, ran = results(server.requests[-1])
+    assert "from s" in server.requests[0].last and wrote.startswith("Wrote") and peek.is_file()
+    assert ("private" in read or "outside" in read) and ran.startswith("Exit code 2")

@@ -254,7 +254,7 @@ async def database(space, tmp_path):
 
 async def test_queries(space, database):
     assert await space.query(database, "SELECT * FROM t;") == '["a", "b"]\n[1, "é"]\n[null, "<1 bytes>"]'
-    assert await space.rows(database, "SELECT * FROM t") == [{"a": 1, "b": "é"}, {"a": None, "b": b"\0"}]
+    assert read_rows(database, "SELECT * FROM t") == [{"a": 1, "b": "é"}, {"a": None, "b": b"\0"}]
     assert '"b"' in await space.query(database, "PRAGMA table_info(t)")
     assert "Only the first" in await space.query(database, FOREVER + "SELECT i FROM n")
     await space.query(database, FOREVER + "INSERT INTO t SELECT i, i FROM n LIMIT 9000 RETURNING *", write=True)
@@ -270,7 +270,7 @@ async def test_queries(space, database):
         "SELECT '\ud800'": "valid",
     }.items():
         with pytest.raises(ToolError, match=message):
-            await space.rows(database, sql)
+            read_rows(database, sql)
 
 
 @pytest.mark.parametrize("write", [False, True])
@@ -304,7 +304,7 @@ async def test_a_read_changes_nothing(space, database):
         with pytest.raises(ToolError):
             await space.query(database, sql)
     with pytest.raises(ToolError, match="no database"):
-        await space.rows(database.with_name("none"), "SELECT 1")
+        read_rows(database.with_name("none"), "SELECT 1")
     assert (database.read_bytes(), list(database.parent.iterdir())) == (before, [database])
 
 
@@ -317,4 +317,4 @@ async def test_a_slow_or_cancelled_statement_changes_nothing(space, database, mo
     monkeypatch.setattr("plangate.workspace.sql.SQL_SECONDS", 0.2)
     with pytest.raises(ToolError, match="changed nothing"):
         await space.query(database, FOREVER + "INSERT INTO t SELECT i, i FROM n", write=True)
-    assert len(await space.rows(database, "SELECT * FROM t")) == 2
+    assert len(read_rows(database, "SELECT * FROM t")) == 2

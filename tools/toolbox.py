@@ -11,6 +11,7 @@ from plangate.runtime.role import Role, Tool
 from plangate.runtime.scope import Scope
 from plangate.spec.errors import InputError, did_you_mean
 from plangate.spec.servers import Server
+from plangate.spec.skills import load_skills
 from plangate.tools import delegation, skills
 from plangate.tools.functions import as_tool
 from plangate.tools.results import read_result
@@ -37,7 +38,7 @@ def toolbox(place: str, own: Iterable[Any], given: Iterable[Any], made: dict[int
 
 
 def add_skills(role: Role, place: str, folders: Iterable[Path]) -> None:
-    if found := skills.load_skills(place, folders):
+    if found := load_skills(place, folders):
         if "read_skill" in role.tools:
             raise InputError(f"{place}: an agent with skills has a tool named 'read_skill' already. Rename yours.")
         role.system = sections(role.system, skills.catalog(found))

@@ -1,6 +1,7 @@
 """A help desk that serves many customers from one graph. docs/apps.md shows how to run and call it."""
 
 import json
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -16,9 +17,11 @@ from langgraph.types import Command
 from pydantic import BaseModel, Field
 from sse_starlette import EventSourceResponse
 
-from plangate import Agent, BusyError, InputError, PlangateError, Team, ToolCall, build_graph, stream_events, tool
+from plangate import Agent, BusyError, InputError, Team, ToolCall, build_graph, stream_events, tool
 
 CUSTOMERS: dict[str, str] = json.loads(os.environ["SERVICE_TOKENS"])  # token: customer. Put your own login here.
+# A failed check's feedback, like most errors, can name hosts and folders. The operator finds both in the record.
+PRIVATE = {"validation": {"feedback"}, "data": {"feedback"}}
 
 
 @dataclass
@@ -112,9 +115,9 @@ async def run(input: Any, thread: Conversation) -> EventSourceResponse:
         async with aclosing(events):
             try:
                 async for event in events:
-                    yield {"event": event.type, "data": event.model_dump_json()}
-            except PlangateError as error:
-                # The others are for the operator, who finds them in the record: they name hosts and folders.
+                    yield {"event": event.type, "data": event.model_dump_json(exclude=PRIVATE)}
+            except Exception as error:
+                logging.getLogger(__name__).exception("A run failed.")
                 said = str(error) if isinstance(error, InputError | BusyError) else "The run failed. Try to resume it."
                 yield {"event": "error", "data": json.dumps({"type": "error", "message": said})}
 

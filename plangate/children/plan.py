@@ -79,6 +79,13 @@ def waits_for(step: Step, item: str | None, latest: Mapping[str, Mapping[str | N
     return ids
 
 
+def status_of(child: Child, latest: Mapping[str, Mapping[str | None, Child]]) -> str | None:
+    """How far the same work has come, if it was started before."""
+    earlier = latest.get(child["step"], {}).get(child.get("item"), {})
+    same = all(earlier.get(key) == child.get(key) for key in ("route", "planned", "check", "after"))
+    return earlier["status"] if same else None
+
+
 def latest_runs(ledger: Mapping[str, Child], turn: str) -> dict[str, dict[str | None, Child]]:
     """This turn's latest execution of each step and item."""
     latest: dict[str, dict[str | None, Child]] = {}

@@ -77,10 +77,15 @@ def run(
     folder: Folder = Path(),
     var: Variables = None,
     group: Annotated[str | None, Option(metavar="NAME", help="Run only this group of variables.")] = None,
+    from_step: Annotated[str | None, Option("--from", metavar="STEP", help="The same as resume --from.")] = None,
     model: Model = None,
     json: Json = False,
 ) -> int:
     """Run a workflow into FOLDER/runs/."""
+    if from_step:
+        if var or group:
+            raise InputError("A run keeps its variables and group. Leave out --var and --group, or --from.")
+        return resume(str(folder), from_step, model=model, json=json)
     from plangate.cli import starting
 
     return starting.run(folder, variables_of(var), group, model, json)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from plangate.cli.output import note
 from plangate.spec.errors import InputError, explain
 
 if TYPE_CHECKING:
@@ -48,6 +49,11 @@ def load_team(file: Path | None, docs: Path | None) -> "Team":
     if isinstance(folder := team.knowledge, Path) and not folder.is_dir():
         wrong = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
         raise InputError(f"The knowledge folder {folder} {wrong}.")
+    if isinstance(folder, Path):
+        from plangate.knowledge.convert import is_document
+
+        if not any(is_document(each.name) for each in folder.rglob("*")):
+            note(f"{folder} holds no documents: Markdown, reST, text, HTML, PDF, Word and CSV files are searched.")
     return team
 
 

@@ -81,12 +81,21 @@ def _in_folder(folder: Path, home: Path) -> tuple[Path, Found]:
     """`folder` is a workflow's, an iteration's or one run's. Each run's folder names its thread and its home."""
     files = [each for pattern in ("", "*/", "runs/*/*/") for each in folder.glob(f"{pattern}run.json")]
     threads: dict[Path, set[str]] = {home: set()}
+    roots: dict[str, str] = {}  # the workflow may have been moved or copied since the run began
     for file in sorted(files, key=lambda each: -each.stat().st_mtime_ns):
         with suppress(ValueError, KeyError, TypeError):  # a step may have written a file of that name
             about = loads(file.read_bytes())
             threads.setdefault(Path(about["home"]), set()).add(about["thread_id"])
+            roots |= {about["thread_id"]: str(root) for root in file.parents[3:4] if (root / "planning").is_dir()}
     homes = [
-        (each, [row for row in tickets.stored(each) if row[0].thread in ids or row[0].folder == str(folder)])
+        (
+            each,
+            [
+                (replace(ticket, folder=roots.get(ticket.thread, ticket.folder)), finished)
+                for ticket, finished in tickets.stored(each)
+                if ticket.thread in ids or ticket.thread in roots or ticket.folder == str(folder)
+            ],
+        )
         for each, ids in threads.items()
     ]
     if not (homes := [each for each in homes if each[1]]):

@@ -116,7 +116,7 @@ class FolderKnowledge:
         return await _off_loop(lambda: self._index.search(query, limit, name, vector))
 
     async def text(self, source: str) -> str | None:
-        return await _off_loop(lambda: self._index.text(source, self._folder.name))
+        return await _off_loop(lambda: self._index.text(source, self._folder.as_posix()))
 
 
 async def _embed(embedder: Embedder, texts: list[str]) -> Sequence[Sequence[float]]:

@@ -14,6 +14,8 @@ from typing import Any
 
 import zstandard
 
+from plangate.record.process import this_process
+
 REFERENCE = "\0"  # begins a string that stands for a shared text
 _LONG = 100
 _DEEPEST = 40
@@ -77,6 +79,8 @@ class Packer:
                 entry[name] = self._plain(getattr(report, name))
         if kind == "model":
             entry |= self._request(self._recall((record, report.conversation)), report)
+        elif kind == "start" and report.id == report.root_id:
+            entry["process"] = this_process()
         return entry
 
     def _recall(self, name: tuple[str | None, str]) -> _Conversation:

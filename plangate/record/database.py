@@ -7,7 +7,7 @@ chunks: each is in the first chunk that needed it, and `plangate_keys` says whic
 import sqlite3
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,8 @@ def reading(place: Place) -> Iterator[Database | None]:
 def _sqlite(home: Path, create: bool) -> Any:
     if create:
         home.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (home / FILE).touch(0o600, exist_ok=False)
     # Not WAL: a rollback journal lets the record open on a full or read-only disk, and notices a deleted file.
     connection = sqlite3.connect(home / FILE, timeout=30, isolation_level=None)
     if create:

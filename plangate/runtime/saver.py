@@ -17,6 +17,10 @@ from plangate.spec.errors import StorageError
 MODELLED = ("validation", "structured_response")  # stored as plain data, in pending writes too
 
 
+def storable(writes: Any) -> list[tuple[str, Any]]:
+    return [(key, plain(value) if key in MODELLED else value) for key, value in writes]
+
+
 @contextmanager
 def storage_errors() -> Iterator[None]:
     try:
@@ -55,8 +59,7 @@ class Saver(BaseCheckpointSaver[Any]):
         return await self._call("put", config, checkpoint, metadata, new_versions)
 
     async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
-        writes = [(key, plain(value) if key in MODELLED else value) for key, value in writes]
-        await self._call("put_writes", config, writes, task_id, task_path)
+        await self._call("put_writes", config, storable(writes), task_id, task_path)
 
     async def aget_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
         return await self._call("get_delta_channel_history", config=config, channels=channels)

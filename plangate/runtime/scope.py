@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -123,6 +124,7 @@ class Scope:
         self.offered: Sequence[Mapping[str, Any]] = ()
         self.system = sections(role.system, self._catalog())
         self.unbilled: list[Usage] = []  # not yet in the state
+        self.notes = Counter[str]()  # of each write's starts and pauses
         self.memo: dict[Any, Any] = {}
         self.deadline = float("inf")
         self.begun = self.ready = False

@@ -15,9 +15,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from plangate.runtime.pregel import on_database_thread
-from plangate.runtime.saver import Saver, storage_errors
+from plangate.runtime.saver import Saver, storable, storage_errors
 from plangate.runtime.sqlite_history import read_history
-from plangate.spec.errors import StorageError
 
 LINGER = 0.005  # seconds that a task's writes wait for their step's checkpoint
 
@@ -56,7 +55,7 @@ class BatchedSaver(Saver):
         self._queue: deque[Callable[[_Tables], Any]] = deque()
         self._queued = self._stored = 0
         self._error: Exception | None = None
-        self._lingering: asyncio.Task[None] | None = None
+        self._lingering: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
     async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
@@ -70,6 +69,7 @@ class BatchedSaver(Saver):
         return {"configurable": place | {"checkpoint_id": checkpoint["id"]}}
 
     async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        writes = storable(writes)
         self._add(lambda tables: tables.put_writes(config, writes, task_id, task_path))
         self._linger()
 
@@ -82,10 +82,17 @@ class BatchedSaver(Saver):
 
     def _stop_lingering(self) -> None:
         async def flush() -> None:
-            with suppress(StorageError):  # the next flush raises it
+            with suppress(Exception):  # the next flush raises it
                 await self.flush()
 
-        self._lingering = asyncio.create_task(flush())
+        self._lingering.add(task := asyncio.create_task(flush()))
+        task.add_done_callback(self._lingering.discard)
+
+    async def close(self) -> None:
+        try:
+            await self.flush()
+        finally:
+            await asyncio.gather(*self._lingering)
 
     async def flush(self) -> None:
         if self._timer:

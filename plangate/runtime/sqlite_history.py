@@ -26,6 +26,12 @@ class Known:
     values: list[Any] = field(default_factory=list)  # callers get these in the end, and may change them
     copies: list[Any] = field(default_factory=list)
 
+    def is_changed(self) -> bool:
+        try:
+            return self.values != self.copies
+        except (ValueError, TypeError):  # an array in a tool's artifact can't say whether it equals another
+            return True
+
 
 _known: WeakKeyDictionary[Any, dict[tuple[str, str], Known]] = WeakKeyDictionary()
 
@@ -53,7 +59,7 @@ def read_history(owner: Any, tables: SqliteSaver, config: Any, channels: Any) ->
 
 def _since(tables: SqliteSaver, known: Known, place: tuple[str, str], config: Any, channels: Any) -> Any:
     """What followed the known checkpoint. Nothing, for a fork that doesn't descend from it, or if it is out of date."""
-    if known.values != known.copies or known.rows != tables.conn.execute(ROWS_BEFORE, (*place, known.id)).fetchall():
+    if known.is_changed() or known.rows != tables.conn.execute(ROWS_BEFORE, (*place, known.id)).fetchall():
         return None
     walked = []
 

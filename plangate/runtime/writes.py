@@ -1,6 +1,7 @@
 """The decorators that make a write safe: it is approved, follows a snapshot, and never runs twice unasked."""
 
 import uuid
+from collections import Counter
 from typing import Any
 
 from langgraph.config import get_config
@@ -26,12 +27,15 @@ async def never_twice(call: ToolCall, proceed: Proceed) -> Any:
     """Notes alternate between a start and a pause for a person, so an odd number means that it was cut off."""
     if (saver := call.scope.session.saver) and call.scope.session.resumed:
         saved = await saver.aget_tuple(here())
-        notes = sum(channel == JOURNAL and value == call.id for _, channel, value in saved.pending_writes or ())
-        call.scope.memo["notes", call.id] = notes
+        notes = call.scope.notes[call.id] = notes_on(saved)[call.id]
         if notes % 2:
             call.mark = "write"
             raise ToolError(prompt("unknown_outcome"))
     return await proceed(call)
+
+
+def notes_on(saved: Any) -> Counter[str]:
+    return Counter(value for _, channel, value in saved.pending_writes or () if channel == JOURNAL)
 
 
 async def journalled(call: ToolCall, proceed: Proceed) -> Any:
@@ -45,8 +49,9 @@ async def journalled(call: ToolCall, proceed: Proceed) -> Any:
 
 
 async def _note(call: ToolCall) -> None:
+    call.scope.notes[call.id] += 1
     if saver := call.scope.session.saver:
-        number = call.scope.memo["notes", call.id] = call.scope.memo.get(("notes", call.id), 0) + 1
+        number = call.scope.notes[call.id]
         task_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{call.id}/{number}")
         await saver.aput_writes(here(), [(JOURNAL, call.id)], str(task_id))
         await saver.flush()
@@ -61,8 +66,13 @@ async def approved(call: ToolCall, proceed: Proceed) -> Any:
     """Ask in the shape of LangChain's human-in-the-loop middleware."""
     if call.effect != "destructive":
         return await proceed(call)
-    decision = _earlier_rejection(call) or _ask(call)
+    scope, this = call.scope, (call.name, call.args)
+    rejected = await scope.session.once((scope.top.id, "rejected"), lambda: _rejected_in_tree(scope))
+    messages = scope.state["messages"][scope.state["turn"]["start"] :]
+    own = [(each["name"], each["args"]) for each, result in exchanges(messages) if mark_of(result) == "declined"]
+    decision = {"type": "reject"} if this in rejected + own and not await _was_asked(scope) else _ask(call)
     if decision["type"] == "reject":
+        rejected.append(this)
         call.mark = "declined"
         raise ToolError(prompt("rejected_call", message=decision.get("message") or ""))
     if decision["type"] == "approve":
@@ -71,12 +81,19 @@ async def approved(call: ToolCall, proceed: Proceed) -> Any:
     return prompt("edited_call", args=call.args, result=await proceed(call))
 
 
-def _earlier_rejection(call: ToolCall) -> dict[str, Any] | None:
-    state = call.scope.state
-    for earlier, result in exchanges(state["messages"][state["turn"]["start"] :]):
-        if mark_of(result) == "declined" and (earlier["name"], earlier["args"]) == (call.name, call.args):
-            return {"type": "reject"}
-    return None
+async def _rejected_in_tree(scope: Scope) -> list[tuple[str, Any]]:
+    from plangate.children.recall import tree_exchanges  # which reads this module's notes
+
+    found = tree_exchanges(scope.top, scope.top.state, up=scope.depth)
+    return [(call["name"], call["args"]) async for _, call, result in found if mark_of(result) == "declined"]
+
+
+async def _was_asked(scope: Scope) -> bool:
+    """A request that already waits keeps its own answer, whatever was said to another like it."""
+    saved, info = scope.session.saver and await scope.session.saver.aget_tuple(here()), get_runtime().execution_info
+    return bool(
+        saved and info and any(each[:2] == (info.task_id, "__interrupt__") for each in saved.pending_writes or ())
+    )
 
 
 def _ask(call: ToolCall) -> dict[str, Any]:

@@ -8,9 +8,12 @@ import asyncio
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from urllib.parse import unquote
+
+import orjson
 
 from plangate.knowledge import Knowledge
 
@@ -19,6 +22,7 @@ NEAR = 200  # characters of context
 
 ENDING = r"\.(?:md|mdx|markdown|txt|rst|html?|pdf|docx|csv|tsv)(?![a-z0-9_/-]|\.[a-z])"
 FILE = re.compile(rf"(?i)(?<=[\w)]){ENDING}")
+JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
 FENCED = re.compile(r"(?ms)^[ \t>]*(```|~~~).*?(?:\1|\Z)")
 UNSPOKEN = re.compile(
     r"(?i)(?:\[[^\[\]\n]{0,200}\]\()?(?:https?://|www\.|\.(?:com|org|net|io|dev|gov|edu)/)[^\s)\]\"”]+|`[^`\n]+`"
@@ -36,6 +40,7 @@ LABELLED = re.compile(
 )
 PARENTHESIS = re.compile(r"(?i)(?:(?<![a-z0-9_])\(|（)(?:see )?$")
 OF_FILES = re.compile(r"(?i)\b(?:file|page|name|call|sav|creat|export|writ|wrote|open|upload|attach)[^.!?\n]{0,60}$")
+ABSENT = re.compile(r"(?i)(?:\bno |(?:not|n['’]t) (?:find|see|locate)\b[^.!?,;\n]{0,60})[\[(]$")
 # ... and these against what follows it.
 PLACE = re.compile(r"(?i)#\w|,? \(?(?:pp?\.|page) ?\d")
 CLOSED = re.compile(r"(?i)[\]】)）,;:#]| [-–—>§|]| ?\(?(?:pp?\.|page) ?\d")
@@ -51,9 +56,10 @@ SAYS = re.compile(
 )
 NO_QUOTATION = re.compile(
     r"(?i)(?:\b(?:not|never|no|nothing|nowhere|like|such as|example|e\.g|called|known as|term|means?|words|you|your"
-    r"|draft|translat\w+|paraphras\w+|summar\w+|short)\b|n['’]t\b)[^.!?\n]{0,60}\s*$"
+    r"|draft|translat\w+|paraphras\w+|summar\w+|short|searched|query|reply with|tell)\b|n['’]t\b)"
+    r"[^.!?\n]{0,60}\s*$"
 )
-CALLOUT = re.compile(r"(?i)\W*(?:note|tip|warning|important|caution|summary|answer|tl;dr)\b")
+CALLOUT = re.compile(r"(?i)\W*(?:short answer|note|tip|warning|important|caution|summary|answer|tl;dr)\b")
 GAPS = re.compile(r"\.\.\.|…|\[[^\[\]]{0,80}\](?!\()|[.!?]\s|[。\n]")
 MARKUP = re.compile(r"\]\([^()\s]{0,300}\)|\]\[[\w -]{0,40}\]|\[\^?\d{1,3}\]|</?\w[^<>]{0,200}>|&\w{2,8};")
 
@@ -107,8 +113,11 @@ async def check_citations(reply: str, knowledge: Knowledge, evidence: str) -> li
 
 def _parse(reply: str) -> tuple[list[Mention], list[tuple[str, list[Mention]]]]:
     """The file names, and each attributed quotation with the names that stand near it."""
+    with suppress(orjson.JSONDecodeError):  # a structured reply's own quotation marks quote nothing
+        orjson.loads(reply)
+        reply = "\n\n(JSON.)\n\n".join(map(orjson.loads, JSON_TEXT.findall(reply)))
     reply = FENCED.sub("\n", reply.replace("\r\n", "\n"))
-    reply = re.sub(r"(?m)^( *)\* ", r"\1- ", reply).replace("*", "")
+    reply = re.sub(r"(?m)^( *)\* ", r"\1- ", reply).replace("*", "").replace("\\_", "_")
     reply = UNSPOKEN.sub(lambda code: code[0][1:-1] if NAME_IN_CODE.fullmatch(code[0]) else code[0], reply)
     prose = UNSPOKEN.sub(lambda code: "_" * len(code[0]), reply)  # as long as the reply, so that places agree
     mentions = [_mention(prose, ending) for ending in islice(FILE.finditer(prose), MOST)]
@@ -121,8 +130,9 @@ def _parse(reply: str) -> tuple[list[Mention], list[tuple[str, list[Mention]]]]:
 def _mention(prose: str, ending: re.Match[str]) -> Mention:
     left, after = prose[max(0, ending.end() - 2 * NEAR) : ending.end()], prose[ending.end() : ending.end() + 20]
     line = left.rpartition("\n")[2][-NEAR:]
-    starts = [word.start() for word in re.finditer(r"[^\s\[(\"'“‘（【:：,，;。、—<]+", line)][::-1][:10]
-    names = [re.sub(r"^(?:\.{0,2}/)+", "", unquote(line[start:])) for start in starts]
+    starts = [word.start() for word in re.finditer(r"[^\s\[(\"'“‘（【:：,，;。、—<=|+@^]+", line)][::-1][:10]
+    written = [re.sub(r"^(?:\.{0,2}/)+", "", line[start:]) for start in starts]
+    names = [*map(unquote, written), *written]
     last = line[starts[0] :]
     before = left[: -len(last)]
     if PARENTHESIS.search(before) and not BRACKET.search(before):
@@ -135,7 +145,7 @@ def _mention(prose: str, ending: re.Match[str]) -> Mention:
         cited = bool((BRACKET.search(before) and CLOSED.match(after)) or LABELLED.search(before) or PLACE.match(after))
     if unspaced := re.search(r"[^\x00-\x7f]([!-~]+)$", names[0]):  # Chinese and Japanese run on into a name
         names.append(unspaced[1])
-    return Mention(ending.end() - len(last), ending.end(), tuple(names), cited)
+    return Mention(ending.end() - len(last), ending.end(), tuple(names), cited and not ABSENT.search(before))
 
 
 def _quotations(prose: str, mentions: list[Mention]) -> Iterator[tuple[int, int]]:
@@ -160,7 +170,7 @@ def _quotations(prose: str, mentions: list[Mention]) -> Iterator[tuple[int, int]
                 gap = prose[closes : m.start]
                 opened = says or re.search(r"(?i)[\[(（【—–]|--|source|^ ?(?:from|in) $", gap)
                 close = block or lead.endswith("> ") or "\n\n" not in gap
-                attributed = opened and close and re.fullmatch(follows, gap)
+                attributed = opened and close and (says or '"' not in gap) and re.fullmatch(follows, gap)
             elif 0 <= opens - m.end < NEAR:
                 gap = prose[m.end : opens]
                 attributed = re.fullmatch(r"[^.!?\n]*\s*" if says else r"(?:,[^\]\n]*)?[\])]?[:：]\s*", gap)

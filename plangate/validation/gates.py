@@ -17,6 +17,7 @@ from plangate.spec.errors import InputError, ToolError
 from plangate.spec.plan.matching import compile_pattern, compile_query
 from plangate.spec.plan.models import Check, DbRule, FileRule, Schema
 from plangate.spec.plan.text import printed
+from plangate.workspace.disk import open_file
 
 MAX_JSON_BYTES = 10 * 2**20
 MAX_PLACES = 10  # of one check's failures; the rest are counted
@@ -72,7 +73,8 @@ def _file(rule: FileRule, locate: Callable[[str], Path], is_fresh: Callable[[Pat
             return [""]
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             return [f"has {size:,} bytes, and a gate reads at most {MAX_JSON_BYTES:,}. Make it smaller."]
-        document = json.loads(path.read_text("utf-8-sig"), parse_constant=_refuse)
+        with open_file(path) as file:
+            document = json.loads(file.read(size).decode("utf-8-sig"), parse_constant=_refuse)
     except (ToolError, OSError) as error:
         return [f"can't be checked. {error}"]
     except (ValueError, RecursionError) as error:

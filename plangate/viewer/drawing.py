@@ -15,7 +15,7 @@ Point = tuple[float, float]
 Links = dict[tuple[str, str], bool]  # whether the run took each
 _LEAF, _CELL, _HEAD, _PAD = (164, 46), (16, 16), 46, 12
 _NAMED_AT_MOST, _WIDE, _MANY_EDGES = 12, 1100, 120
-_WORST_FIRST = ("running", "waiting", "queued", "failed", "cancelled", "stopped", "unapproved", "skipped", "completed")
+_WORST_FIRST = "running waiting queued killed failed cancelled stopped unapproved skipped completed".split()  # noqa: SIM905
 _GRAPHVIZ = Lock()  # it has global state
 
 
@@ -47,8 +47,9 @@ def _workflow(own: Execution) -> tuple[dict[str, Box], Links]:
     for id in {**steps, **visits}:
         step = steps.get(id, {})
         title, routes = step.get("title") or id, step.get("routes") or ()
-        drawn = [_step(Box(title, id, each.status, each), routes) for each in visits[id]]
-        boxes[id] = _grouped(title, id, drawn) if drawn else _step(Box(title, id), routes)
+        note = id if title != id else step.get("kind", "step")
+        drawn = [_step(Box(title, note, each.status, each), routes) for each in visits[id]]
+        boxes[id] = _grouped(title, note, drawn) if drawn else _step(Box(title, note), routes)
     links = {(id, after): False for id, step in steps.items() for after in step.get("next") or ()}
     return boxes, links | dict.fromkeys(pairwise(child.agent for child in own.children), True)
 

@@ -1,6 +1,7 @@
 """Serves the page on loopback. It only reads."""
 
 import re
+import secrets
 import threading
 import webbrowser
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from plangate.record.reader import Reader
 from plangate.spec.errors import InputError, PlangateError
@@ -51,12 +52,13 @@ class Viewer:
         self._place = place_of(home, database_url)
         self._first = find(Reader(self._place), id)
         self._lock = threading.Lock()
-        self._shown: tuple[str, int, Page] | None = None
+        self._shown: tuple[str, str, Page] | None = None
         try:
             self._http = ThreadingHTTPServer(("127.0.0.1", port), lambda *args: _Handler(self, *args))
         except (OSError, OverflowError) as error:
             raise InputError(f"The viewer can't listen on port {port}: {error}. Choose another.") from None
-        self.url = f"http://127.0.0.1:{self._http.server_port}/"
+        self.secret = secrets.token_urlsafe(16)  # every user of the machine can reach loopback
+        self.url = f"http://127.0.0.1:{self._http.server_port}/{self.secret}/"
         self.thread = threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True)
 
     def __enter__(self) -> "Viewer":
@@ -70,7 +72,8 @@ class Viewer:
     def answer(self, name: str, id: str | None) -> str:
         reader = Reader(self._place)
         id = find(reader, id or self._first)
-        revision, newest = reader.revision(id), reader.roots()[:_RUNS_OFFERED]
+        revision = f"{reader.revision(id)} {listed(reader, [id])[0]['status']}"  # a kill adds nothing to the record
+        newest = reader.roots()[:_RUNS_OFFERED]
         version = f"{revision} {newest[0]}"
         if name == "version":
             return version
@@ -97,10 +100,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         # Any port will do, so that a forwarded one works. A rebound DNS name is what must not.
         if not re.fullmatch(r"(127\.0\.0\.1|localhost)(:\d+)?", ",".join(self.headers.get_all("Host", ())).lower()):
-            return self._send(403, f"This page is served only as {self.viewer.url}")
+            return self._send(403, "This page is served only as 127.0.0.1 or localhost.")
+        path, _, query = self.path.partition("?")
+        secret, slash, name = path[1:].partition("/")
+        if not (slash and secrets.compare_digest(secret.encode(), self.viewer.secret.encode())):
+            return self._send(403, "Open the whole address that the viewer printed. It is new at each start.")
         try:
-            url = urlsplit(self.path)
-            return self._send(200, self.viewer.answer(url.path[1:], dict(parse_qsl(url.query)).get("run")), "html")
+            return self._send(200, self.viewer.answer(name, dict(parse_qsl(query)).get("run")), "html")
         except PlangateError as error:
             return self._send(404 if isinstance(error, InputError) else 500, str(error))
 

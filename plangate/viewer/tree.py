@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from plangate.record.process import is_gone
 from plangate.record.reader import Row
 
 LIVE = ("queued", "running", "waiting")
@@ -98,10 +99,13 @@ def fold(root_id: str, entries: list[Row]) -> Execution:
             _announce(execution(entry["data"]["execution_id"], own.id), entry["data"])
         else:
             own.events.append(entry)
+    process = next((entry["process"] for entry in reversed(entries) if "process" in entry), None)
+    if root.status == "running" and process and is_gone(*process):
+        root.status = "killed"
     for own in found.values():
         own.calls.sort(key=lambda call: call["started"])
         if own.status in LIVE and root.status not in LIVE:
-            own.status = "cancelled"
+            own.status = "killed" if root.status == "killed" else "cancelled"
         if own.started is not None:
             own.seconds = max((own.ended or latest) - own.started, 0)
     _mark_critical(root)

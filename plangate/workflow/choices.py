@@ -50,10 +50,10 @@ def _selection_file(site: Site, step: Routing) -> Path | None:
 async def ask_person(site: Site, step: HumanInput) -> tuple[str, str]:
     """The response, and the next step's id."""
     response, target = _ask(step, step.response_type, list(step.options), step.answer)
-    record = {"question": step.question, "response": response, "response_type": step.response_type}
-    record |= {"timestamp": when(), "next_step_id": target}
-    options = {"options": step.options} if step.options else {}
-    await asyncio.to_thread(lambda: save(site.locate(step.outputs[0]), site.labels | record | options))
+    record: dict[str, Any] = {"question": step.question, "response": response, "response_type": step.response_type}
+    record |= site.labels | {"timestamp": when(), "next_step_id": target}
+    record |= {"options": step.options} if step.options else {}
+    await asyncio.to_thread(lambda: save(site.workspace().resolve(step.outputs[0], write=True), record))
     return response, target
 
 

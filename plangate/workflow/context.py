@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from plangate.prompts import clip, data, prompt, sections
-from plangate.spec.errors import InputError, StepError, ToolError
+from plangate.spec.errors import InputError, StepError, ToolError, did_you_mean
 from plangate.spec.plan import Conversation, fill, store_of
 from plangate.workflow.site import Site
+from plangate.workspace.disk import text_of
 
 MAX_INLINE, MAX_INLINE_TOTAL = 32_000, 96_000  # bytes
 LEARNINGS = "learnings/_global/SKILL.md"
@@ -28,7 +29,9 @@ def find(site: Site, name: str) -> Path | None:
                 raise StepError(f"its dependency {name!r} can't be read: {error}") from None
     if any(id in declaring or name.startswith(f"execution/{id}/") for id in site.passed_over):
         return None
-    raise StepError(f"its dependency {name!r} is missing: no finished step left a file of that name.")
+    near = did_you_mean(name, {each for step in site.plan.steps for each in step.outputs} - {name})
+    why = "the store has no such file" if store_of(name) else "no finished step left a file of that name"
+    raise StepError(f"its dependency {name!r} is missing: {why}.{near}")
 
 
 def _is(site: Site, output: str, name: str) -> bool:
@@ -72,10 +75,9 @@ def brief(site: Site, is_first: bool) -> str:
         if site.parent
         else [fill(each, site.variables) for each in (site.plan.objective, site.plan.success_criteria)]
     )
-    learnt = ""
+    learnt = None
     with suppress(ToolError, OSError):  # closed to this step, or not yet written
-        file = site.workspace().resolve(LEARNINGS)
-        learnt = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
+        learnt = text_of(site.workspace().resolve(LEARNINGS))
     return sections(
         place,
         prompt("step_aim", aim=sections(*aims)) if any(aims) else None,
@@ -91,10 +93,8 @@ def _inlined(site: Site) -> Iterator[str]:
     for name, path in dependencies(site).items():
         if path is None:
             yield prompt("dependency_absent", name=name)
-        elif (
-            path.is_file() and path.stat().st_size <= min(MAX_INLINE, room) and b"\0" not in (raw := path.read_bytes())
-        ):
-            room -= len(raw)
-            yield data(raw.decode("utf-8-sig", "replace"), site.name_of(path))
+        elif (size := path.stat().st_size) <= min(MAX_INLINE, room) and (text := text_of(path)) is not None:
+            room -= size
+            yield data(text, site.name_of(path))
         else:
             yield prompt("dependency_by_path", path=site.name_of(path))

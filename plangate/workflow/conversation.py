@@ -24,8 +24,9 @@ from plangate.workflow.rows import Rows, rows_of
 from plangate.workflow.scripts import outputs_of, run_script
 from plangate.workflow.site import Site
 from plangate.workspace import Workspace
+from plangate.workspace.disk import text_of
 
-FAILED = re.compile(r"^[\s*#>_`-]*STATUS[*_]*:[\s*_]*FAILED.*", re.IGNORECASE | re.MULTILINE)
+FAILED = re.compile(r"^(?:[^\S\n]|[*#>_`-])*STATUS[*_]*:[\s*_]*FAILED.*", re.IGNORECASE | re.MULTILINE)
 FINAL, REFLECTION = "__automatic_final_validation__", "__reflection__"
 TIERS = {1: "high", 2: "medium", 3: "low"}
 MAX_TURNS = 500  # the format's default, which a user's own setting outranks
@@ -34,10 +35,11 @@ MAX_TURNS = 500  # the format's default, which a user's own setting outranks
 class Converse(Job):
     """The cursor is the item's number, the row's, and checksums of the description as seen and of the item's id."""
 
-    def __init__(self, site: Site, model: str | None, instructions: str | None = None) -> None:
+    def __init__(self, site: Site, llm: str | None, instructions: str | None = None) -> None:
         assert isinstance(site.step, Conversation)
-        self.site, self.step, self.model, self.instructions = site, site.step, model, instructions
+        self.site, self.step, self.llm, self.instructions = site, site.step, llm, instructions
         self.task, config = instructions or site.step.description, site.step.config
+        self.model = llm or (config.tier and site.settings.tiers.get(config.tier, site.settings.model))
         is_set = f"max_{'child' if site.parent else 'turn'}_calls" in site.settings.model_fields_set
         self.max_calls = config.max_turns or (None if is_set else MAX_TURNS)
         self.serial, self.details = not config.parallel_tools, {"folder": str(site.folder)}
@@ -90,8 +92,7 @@ class Converse(Job):
     def _open(self, scope: Scope, state: State) -> str:
         site, is_first = self.site, state["turn"]["start"] == 0
         text = sections(self.step.description if is_first else None, self.instructions, brief(site, is_first))
-        site.make()
-        with suppress(FileExistsError):
+        with site.opened(site.folder), suppress(FileExistsError):
             (site.top.folder / "shared").mkdir()
         prompts = {"system_prompt": scope.system, "user_message": text, "model": scope.model, "saved_at": logs.when()}
         logs.save(site.logs / "execution" / "todo-task-prompts.json", site.labels | prompts)
@@ -142,8 +143,8 @@ class Converse(Job):
         return ValidationResult(approved=True), {}
 
     def _outputs(self) -> list[str]:
-        files = {name: path for name in self.step.outputs if (path := self.site.locate(name)).is_file()}
-        return [f"{name}:\n{path.read_text('utf-8-sig', 'replace')}" for name, path in files.items()]
+        texts = {name: text_of(self.site.locate(name)) for name in self.step.outputs}
+        return [f"{name}:\n{text}" for name, text in texts.items() if text is not None]
 
     def failure(self, reply: str) -> str | None:
         found = FAILED.search(reply)

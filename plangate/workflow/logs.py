@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
@@ -12,18 +12,17 @@ from plangate.runtime.calls import ModelCall, Proceed, ToolCall
 from plangate.runtime.messages import exchanges, is_reply, is_request, mark_of
 from plangate.runtime.state import State
 from plangate.spec.errors import StorageError
-from plangate.workspace import replace_file
+from plangate.workflow.site import SESSION, Site
+from plangate.workspace.disk import replace_file, replace_in
 
-if TYPE_CHECKING:
-    from plangate.workflow.site import Site
-
-SESSION = "session.json"
 ROLES = {"human": "user", "ai": "assistant", "tool": "tool_result"}
 
 
-def save(path: Path, value: Any) -> None:
+def save(path: Path, value: Any, folder: int | None = None) -> None:
+    """Where agents can write, give the file's `folder`, opened."""
+    raw = orjson.dumps(value, default=str, option=orjson.OPT_INDENT_2)
     try:
-        replace_file(path, orjson.dumps(value, default=str, option=orjson.OPT_INDENT_2))
+        replace_file(path, raw) if folder is None else replace_in(folder, Path(path.name), [raw])
     except OSError as error:
         raise StorageError(f"Can't write {path}: {error.strerror}. Make room or allow it, then resume.") from None
 
@@ -50,7 +49,7 @@ async def timed(call: ModelCall | ToolCall, proceed: Proceed) -> Any:
 class TurnLog:
     """Writes the turns of one execution. A turn is an item's message or a repair, with all that answers it."""
 
-    def __init__(self, site: "Site", first_number: int) -> None:
+    def __init__(self, site: Site, first_number: int) -> None:
         self.site, self.number, self.position = site, first_number, 0
 
     def write(self, state: State, spans: list[dict[str, Any]]) -> None:
@@ -136,10 +135,9 @@ def history(messages: Sequence[Any]) -> list[dict[str, Any]]:
     return [{"index": index, **entry} for index, entry in enumerate(entries)]
 
 
-def save_session(site: "Site", id: str, status: str, messages: Sequence[Any]) -> None:
+def save_session(site: Site, id: str, status: str, messages: Sequence[Any]) -> None:
     """A route's calls share one session. Agents can write where it is shown, so the one in logs/ is the original."""
-    site.make()
-    shown, kept = (each.parent.parent if site.parent else each for each in (site.folder, site.logs))
+    kept = site.logs.parent.parent if site.parent else site.logs
     earlier = load(kept / SESSION)
     if earlier and earlier["session_id"] != id:
         save(kept / "archive" / f"session-{earlier['session_id']}.json", earlier)
@@ -148,6 +146,6 @@ def save_session(site: "Site", id: str, status: str, messages: Sequence[Any]) ->
     session["created_at"] = earlier["created_at"] if earlier else when()
     session |= {"execution_turn_count": sum(map(is_request, messages)), "conversation_history": history(messages)}
     save(kept / SESSION, session)
-    is_output = not site.parent and SESSION in (rule.name for rule in site.step.final_gate.files)
-    if not (is_output or (shown / SESSION).is_dir()):
-        save(shown / SESSION, session)
+    if (shown := site.session) and not shown.is_dir():
+        with site.opened(shown.parent) as folder:
+            save(shown, session, folder)

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,6 +35,7 @@ class Finished(TypedDict, total=False):
     status: str  # completed, or archived
     result: str
     digest: str
+    ended: float
 
 
 class Outcome(TypedDict, total=False):
@@ -121,9 +123,11 @@ def going_to(plan: Plan, state: RunState, target: str, also_ran: str, afresh: bo
     """A step that has run is run again only after its files, and those of the steps after it, are archived."""
     course, ids = state["course"], [step.id for step in plan.steps]
     ran = {also_ran, *(id for id, each in state["steps"].items() if each["status"] == "completed")}
-    replaced = (
-        [id for id in ids[ids.index(target) :] if id in ran] if (afresh or target in ran) and target != END else []
-    )
+    after = set(ids[ids.index(target) :]) if (afresh or target in ran) and target != END else set()
+    if afresh:  # a jump may have led from the target to steps that stand before it
+        ended = {id: each.get("ended", 0) for id, each in state["steps"].items() if id in ran}
+        after |= {also_ran, *(id for id in ended if ended[id] > ended.get(target, inf))}
+    replaced = [id for id in ids if id in after and id in ran]
     course = course | {"next": target, "replaced": replaced, "archives": course["archives"] + bool(replaced)}
     return {"course": course, "steps": {id: {"status": "archived"} for id in replaced}}
 

@@ -1,9 +1,11 @@
 """Runs a script as a step, as an item or as a route."""
 
 import asyncio
+import os
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from plangate.workflow.context import dependencies
 from plangate.workflow.gate import failures
 from plangate.workflow.logs import load, save, when
 from plangate.workflow.site import Site
+from plangate.workspace.disk import text_of
 from plangate.workspace.snapshots import Change
 
 SHOWN = 4000  # characters of its output
@@ -35,7 +38,7 @@ async def run_script(
         raise StepError(earlier.get("error") or prompt("unknown_outcome"))
     if earlier.get("status") == "running" and "snapshot" in earlier:
         await asyncio.to_thread(_refuse_to_repeat, site, log, earlier)
-    arguments = await asyncio.to_thread(_prepare, site)
+    arguments = await asyncio.to_thread(_prepare, site, script)
     entry: dict[str, Any] = site.labels | {"status": "running", "started_at": when(), "parameters": parameters}
     if site.stores("write"):
         label = f"before the script {script.id} ({scope.id})"
@@ -70,15 +73,17 @@ def _refuse_to_repeat(site: Site, log: Path, entry: dict[str, Any]) -> None:
         raise StepError(error)
 
 
-def _prepare(site: Site) -> list[str]:
+def _prepare(site: Site, script: Script) -> list[str]:
     """Empty the output folder, and return the script's arguments."""
     found = dependencies(site)
-    site.make()
-    for each in site.folder.iterdir():
-        if each.name != "code" and each not in found.values():
-            shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
-    if not getattr(site.step, "runs_in_own_folder", False):
-        (site.folder / "code").mkdir(exist_ok=True)
+    with site.opened(site.folder) as folder:
+        for each in list(os.scandir(folder)):
+            path = site.folder.resolve() / each.name
+            if each.name != "code" and not any(needed and needed.is_relative_to(path) for needed in found.values()):
+                (shutil.rmtree if each.is_dir(follow_symlinks=False) else os.unlink)(each.name, dir_fd=folder)
+        if not script.runs_in_own_folder:
+            with suppress(FileExistsError):
+                os.mkdir("code", dir_fd=folder)
     return [str(path or site.folder / name) for name, path in found.items()]
 
 
@@ -106,8 +111,8 @@ async def _run(
 
 
 def _result(site: Site, output: str) -> str:
-    returned = site.locate("route_result.json") if (site.folder / "route_result.json").is_file() else None
-    said = clip(returned.read_text("utf-8-sig", "replace"), 8 * SHOWN) if returned else clip(output.strip(), SHOWN)
+    returned = text_of(site.locate("route_result.json"))
+    said = clip(returned, 8 * SHOWN) if returned else clip(output.strip(), SHOWN)
     return sections(said or f"The script {site.step.id} ran.", outputs_of(site))
 
 

@@ -1,6 +1,7 @@
 """Where one step or call works: its folders, and what is open to it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from plangate.spec.errors import StepError, ToolError
 from plangate.spec.plan import ROOT_FOLDERS, STORES, Conversation, Plan, Script, Step, Store
 from plangate.spec.settings import Settings
 from plangate.workspace import Snapshots, Workspace, read_rows
+from plangate.workspace.disk import open_folder
 
 HINT = 'The store is opened by "{store}_access": "read" or "read-write" for this step in planning/step_config.json.'
 # A gate looks for these at the workflow's root and then in the step's folder, where an agent's file of that name goes.
 ALSO_OWN = ("db", "memory", "output", "evaluation", "logs", "soul")
+SESSION = "session.json"
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,23 @@ class Site:
         bases = (each for each in (self.run, self.run.resolve(), self.plan.root) if path.is_relative_to(each))
         return next((path.relative_to(base) for base in bases), path).as_posix()
 
-    def make(self) -> None:
-        """Make the folder. The runtime is not confined, so it follows no link that a command left on the way."""
-        try:
-            if self.folder.resolve() != self.run.resolve() / self.folder.relative_to(self.run):
-                raise OSError(0, "a link stands in its way")
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError) as error:
-            why = getattr(error, "strerror", error)
-            raise StepError(f"the folder {self.name_of(self.folder)} can't be made: {why}. Remove that.") from None
+    @contextmanager
+    def opened(self, folder: Path) -> Iterator[int]:
+        """A folder of the run, made if need be. The runtime is not confined, so it follows no link of a command's."""
+        with ExitStack() as stack:
+            try:
+                held = stack.enter_context(open_folder(self.run.resolve() / folder.relative_to(self.run), make=True))
+            except OSError as error:
+                why = "a link or file stands in its way" if isinstance(error, NotADirectoryError) else error.strerror
+                raise StepError(f"the folder {self.name_of(folder)} can't be made: {why}. Remove that.") from None
+            yield held
+
+    @property
+    def session(self) -> Path | None:
+        """Where agents are shown the conversation, unless the step makes a file of that name itself."""
+        if self.parent:
+            return self.folder.parent.parent / SESSION
+        return None if SESSION in (rule.name for rule in self.step.final_gate.files) else self.folder / SESSION
 
     def rows(self, sql: str) -> list[dict[str, Any]]:
         """The rows of a query that the plan holds."""
@@ -89,13 +100,15 @@ class Site:
         env |= {"DB_PATH": str(root / "db" / "db.sqlite")} if self.step.access["db"] != "none" else {}
         # Scripts may live among the learnings, and no model is to rewrite one or to add one.
         scripts = [*self._script_folders(self.plan.steps)] if root / "learnings" in writable else []
+        # A home that holds the run is not inside any folder that is granted here.
+        private = [each for each in self.settings.private_paths if each.resolve() not in self.run.resolve().parents]
         return Workspace(
             self.folder,
             writable=(self.top.folder, *writable),
             readable=(execution, *readable, *reads),
             aliases=aliases | {"execution": execution, "shared": self.top.folder / "shared"},
             hints={root / store: HINT.format(store=store) for store in STORES},
-            hidden=(*self.settings.private_paths, *(each for each in scripts if each not in reads)),
+            hidden=(*private, *(each for each in scripts if each not in reads)),
             env=env,
             confined=self.settings.sandbox,
         )
@@ -115,13 +128,14 @@ class Site:
         folders = [self.folder, *(self.plan.root / store for store in self.stores("write"))]
         folders += [self.top.folder / "shared"] if self.parent else []
         others = [self.folder / "agents", self.folder / "scripts", *self.settings.private_paths]
+        others += [self.session] if self.session else []
         return Snapshots(self.settings.home, folders, others)
 
     def locate(self, name: str) -> Path:
         """The file that an output or a gate names. A link can't lead a gate to a file that the step may not read."""
         first, root = name.partition("/")[0], self.plan.root
         path = root / name if first in ROOT_FOLDERS and "/" in name else self.folder / name
-        if first in ALSO_OWN and not path.exists() and (self.folder / name).exists():
+        if first in ALSO_OWN and (self.folder / name).exists() and not self.is_fresh(path):
             path = self.folder / name
         if first in ("execution", "shared") and not path.exists():
             path = (self.run if first == "execution" else self.top.folder) / name

@@ -68,6 +68,15 @@ def open_file(path: Path) -> BinaryIO:
         return os.fdopen(os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
 
 
+def text_of(path: Path) -> str | None:
+    """The text at a real path, or None if no plain file is there or it is binary."""
+    if not path.is_file() or is_database(path):
+        return None
+    with open_file(path) as file:
+        raw = file.read()
+    return None if b"\0" in raw else raw.decode("utf-8-sig", "replace")
+
+
 def connect(path: Path, options: str, timeout: float = 30) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True, timeout=timeout, isolation_level=None)
 

@@ -24,9 +24,9 @@ PRAGMAS = {
 }
 
 
-def read_rows(database: Path, sql: str, *, stop: Event | None = None) -> list[dict[str, Any]]:
+def read_rows(database: Path, sql: str) -> list[dict[str, Any]]:
     """Every row of a read-only query, or a ToolError: never a part. Blocks, and asks no guard."""
-    with _execute(database, sql, False, stop) as cursor:
+    with _execute(database, sql, False, Event()) as cursor:
         if cursor.description is None:
             raise ToolError("That statement gives no rows. Use SELECT.")
         names = [column[0] for column in cursor.description]
@@ -78,13 +78,13 @@ def _start(connection: sqlite3.Connection, sql: str, is_over: Callable[[], bool]
 
 
 @contextmanager
-def _execute(database: Path, sql: str, write: bool, stop: Event | None) -> Iterator[sqlite3.Cursor]:
+def _execute(database: Path, sql: str, write: bool, stop: Event) -> Iterator[sqlite3.Cursor]:
     if not database.is_file() and (database.exists() or not write):
         raise ToolError(f"There is no database at {database}. Create a table in it first.")
     deadline = time.monotonic() + SQL_SECONDS
 
     def is_over() -> bool:
-        return time.monotonic() > deadline or bool(stop and stop.is_set())
+        return time.monotonic() > deadline or stop.is_set()
 
     try:
         # Not mode=ro, which can't recover from a writer's crash and leaves the WAL files behind.

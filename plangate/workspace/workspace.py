@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from plangate.spec.errors import ToolError
 from plangate.workspace import commands, files
@@ -79,11 +79,11 @@ class Workspace:
 
     async def query(self, database: Path, sql: str, *, write: bool = False) -> str:
         """Run one statement, and show its first rows."""
-        return await self._sql(database, lambda file, stop: store.query(file, sql, write, stop), write)
-
-    async def rows(self, database: Path, sql: str) -> list[dict[str, Any]]:
-        """Every row of a read-only query."""
-        return await self._sql(database, lambda file, stop: store.read_rows(file, sql, stop=stop), False)
+        stop = Event()
+        try:
+            return await self._at(str(database), lambda file: store.query(file, sql, write, stop), write=write)
+        finally:
+            stop.set()  # cancelling the task does not reach the thread
 
     async def run(
         self, command: str | Sequence[str], *, timeout: float, cwd: Path | None = None, env: Mapping[str, str] = {}
@@ -97,13 +97,6 @@ class Workspace:
 
     def _guard(self) -> Guard:
         return Guard(self.folder, self.writable, self.readable, self.hidden)
-
-    async def _sql(self, database: Path, work: Callable[[Path, Event], T], write: bool) -> T:
-        stop = Event()
-        try:
-            return await self._at(str(database), lambda file: work(file, stop), write=write)
-        finally:
-            stop.set()  # cancelling the task does not reach the thread
 
     async def _at(self, path: str, work: Callable[[Path], T], *, write: bool = False) -> T:
         """Pass the guard, then work in a thread."""

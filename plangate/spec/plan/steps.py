@@ -123,7 +123,7 @@ class Steps:
         own = items.items(self.workspace, sources, common["validation_schema"], lambda call: self._called(call, source))
         distinct("route id", ((route.route_id, route.at / "route_id") for route in source.predefined_routes))
         routes = [self._route(route, source, (*callers, source.id)) for route in source.predefined_routes]
-        common["orchestrator"] = kind in _ORCHESTRATORS or bool(routes)
+        common["orchestrator"] = kind in _ORCHESTRATORS
         return models.Conversation(**common, items=tuple(own), routes=tuple(filter(None, routes)))
 
     def _orphan(self, at: Place, id: str, caller: written.Step) -> written.Step | None:

@@ -12,6 +12,7 @@ from plangate.spec.plan import text, written
 from plangate.spec.plan.models import ROOT_FOLDERS, Config
 from plangate.spec.plan.problems import Place, Problem
 from plangate.spec.plan.reading import W, Written, read
+from plangate.spec.skills import load_skills
 
 MAX_GROUPS = 200
 CONFIG = "planning/step_config.json"
@@ -157,15 +158,23 @@ class Workspace:
                 (source.at / "enabled_custom_tools" / index).report(
                     f"The custom tool {tool!r} is not supported. Offer it from a server in mcp.json."
                 )
+        sound: list[Path] = []
         for index, skill in enumerate(source.enabled_skills):
             if not text.is_safe_id(skill) or not os.path.isfile(self.root / "skills" / skill / "SKILL.md"):  # noqa: PTH113
                 known = [path.parent.name for path in self.root.glob("skills/*/SKILL.md")]
                 (source.at / "enabled_skills" / index).unknown("skill", skill, known, "It needs skills/NAME/SKILL.md.")
+                continue
+            try:
+                load_skills(skill, [*sound, self.root / "skills" / skill])
+                sound.append(self.root / "skills" / skill)
+            except InputError as error:
+                (source.at / "enabled_skills" / index).report(" ".join(str(error).split("\n")))
         tools = self._tools(source)
-        llm = source.execution_llm
+        if (llm := source.execution_llm) and any(llm.plain.values()):
+            llm.need("model_id")
         return Config(
             provider=(llm.provider or None) if llm else None,
-            model=llm.model_id if llm else None,
+            model=(llm.model_id or None) if llm else None,
             tier=_TIERS.get(source.execution_tier),
             max_turns=source.execution_max_turns or None,
             servers=tuple(dict.fromkeys(tool.partition(":")[0] for tool in tools)),

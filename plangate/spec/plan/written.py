@@ -256,7 +256,6 @@ class PlanFile(Written):
 class Llm(Written):
     """The step's model, which outranks tiers."""
 
-    needs = ("model_id",)
     refused: ClassVar = {
         "fallbacks|options": "Fallback models and model options are not supported for a step. Remove it.",
         "base_url|api_key|temperature": "Endpoints and their options come from the settings.",
