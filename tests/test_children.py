@@ -53,6 +53,22 @@ def test_the_parent_goes_on_while_a_child_runs_and_the_batch_comes_before_its_an
     )
 
 
+def test_children_that_start_in_one_message_and_end_together_share_only_their_reports(saver):
+    def a(request):
+        if not request.turn:
+            return call("lookup", key=f"PRIVATE {task(request)}")
+        return Reply(f"did {task(request)}", when=lambda: len(run.of("a")) == 4)
+
+    lead = [[PLANNED, hand("a", "x"), call("lookup", key="PARENT"), hand("a", "y")], "Waiting.", "Done."]
+    with running({"lead": lead, "a": a}, saver=saver) as run:
+        state = run.ask()
+    assert len(results(state)) == 4 and "value of PARENT" in results(state)
+    assert [each["result"] for each in batches(state)[0]] == ["did do x", "did do y"]
+    assert "PRIVATE" not in str(state)
+    for request in run.of("a"):
+        assert b"PARENT" not in request.raw and (b"do x" in request.raw) != (b"do y" in request.raw)
+
+
 def test_five_hundred_children_queue_behind_the_fan_out():
     wide = plan(step("1", task="{item}", for_each=[str(n) for n in range(500)]))
     running_now, most = set(), 0

@@ -71,6 +71,7 @@ async def ask(run, text, config=THREAD):
 async def test_after_any_forks_edits_and_changes_by_the_caller_the_model_is_sent_what_is_stored(saver, actions):
     with running(echo, saver=saver) as run:
         graph, ends, history = run.graph, [], []
+        await asyncio.to_thread(saver.get_tuple, THREAD)  # makes the tables
         await asyncio.to_thread(saver.delete_thread, "t1")
         for number, (action, pick) in enumerate([("ask", 0), ("ask", 0), *actions]):
             config, held = THREAD, (await asyncio.to_thread(graph.get_state, THREAD)).values.get("messages")
