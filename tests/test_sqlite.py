@@ -90,7 +90,8 @@ async def test_after_any_forks_edits_and_changes_by_the_caller_the_model_is_sent
             state = await ask(run, f"q{number}", config)
             assert sent(run) == [*history, f"q{number}"]
             stored = await asyncio.to_thread(graph.get_state, THREAD)
-            assert texts(state) == texts(stored.values) == (history := [*history, f"q{number}", f"re q{number}"])
+            history = [*history, f"q{number}", f"re q{number}"]
+            assert texts(state) == texts(stored.values) == history
             ends.append((stored.config, history))
             if action == "spoil":
                 state["messages"][pick % len(history)].content = "spoilt"
