@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, ToolException
 from langchain_core.tools import tool as langchain_tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.runtime import Runtime
 from langgraph.store.memory import InMemoryStore
@@ -44,7 +45,7 @@ class Odd:
         (2**70, str(2**70)),
         (0, "0"),
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,
 )
 def test_any_result_becomes_text(value, text, saver):
     def give():
@@ -254,3 +255,43 @@ def test_a_command_that_never_ends_is_ended(tmp_path):
     script = [call("run_command", command="echo begun; sleep 600 & wait"), "Done."]
     with running(script, team(workspace="work"), command_timeout=1, sandbox=False) as run:
         assert "begun" in results(run.ask())[0]
+
+
+@tool(effect="destructive")
+def drop(database: str, table: str) -> str:
+    """Drop a table."""
+    return "dropped"
+
+
+@tool(effect="destructive")
+async def drop_soon(table: str) -> str:
+    """Drop a table."""
+    return "dropped"
+
+
+class Dropper:
+    @tool(effect="destructive")
+    def __call__(self, table: str) -> str:
+        return "dropped"
+
+
+@pytest.mark.parametrize(
+    ("name", "wrapped", "args"),
+    [
+        ("drop", partial(drop, "main"), {}),
+        ("drop", langchain_tool(drop), {"database": "main"}),
+        ("drop_soon", langchain_tool(drop_soon), {}),
+        ("Dropper", Dropper(), {}),
+    ],
+    ids=["partial", "langchain", "async langchain", "object"],
+)
+def test_a_wrapped_destructive_tool_still_waits_for_a_person(name, wrapped, args):
+    with running([call(name, table="t", **args)], team(wrapped), InMemorySaver()) as run:
+        assert run.ask()["__interrupt__"]
+
+
+def test_a_null_argument_of_a_plan_is_an_absent_one():
+    script = [plan(step("1", check=None), step("2", "nobody", depends_on=None), start=None), "Done."]
+    with running(script, team()) as run:
+        (said,) = results(run.ask())
+    assert "check" in said and "nobody" in said
