@@ -287,7 +287,7 @@ def test_a_slip_in_a_dependency_gets_a_suggestion():
 
 def test_a_restore_leaves_the_steps_session_alone():
     with ScriptedServer([write("x.md"), "Done."]) as server:
-        (flow := Flow(talk("a"))).start(server, home="home")
+        Flow(talk("a")).start(server, home="home")
     (taken,) = list_snapshots(Path("home"))
     assert [each.path.name for each in Snapshots(Path("home"), taken.folders).changes(taken.id)] == ["x.md"]
 
@@ -297,3 +297,45 @@ def test_an_empty_execution_llm_asks_for_nothing():
     assert load_plan(Flow(talk("a"), config={"a": {"execution_llm": empty}}).root).steps[0].config.model is None
     with pytest.raises(InputError, match="'model_id' is required"):
         load_plan(Flow(config={"a": {"execution_llm": empty | {"published_llm_id": "x"}}}).root)
+
+
+def test_a_routing_step_keeps_its_promise_of_an_output():
+    way = choose("r", routes={"on": "b", "off": "end"}, default_route_id="on", context_output="way.json")
+    with ScriptedServer(["Done."]) as server:
+        Flow(way, talk("b", context_dependencies=["way.json"])).start(server)
+    assert '"route_id": "on"' in server.requests[0].last
+
+
+def test_a_file_of_the_workflow_is_a_dependency_once_it_is_open():
+    flow = Flow(talk("a", context_dependencies=["docs/brief.md"]))
+    flow.write("docs/brief.md", "Be brief.")
+    with ScriptedServer(["Done."]) as server:
+        with pytest.raises(StepError, match="additional_read_paths"):
+            flow.start(server)
+        flow.configure({"a": {"additional_read_paths": ["docs"], "execution_tier_reason": "A note."}})
+        flow.resume(server)
+    assert "Be brief." in server.requests[0].last
+
+
+@pytest.mark.parametrize(("path", "hint"), [("knowledgebase/a.md", "knowledgebase_access"), ("a.md", "read_paths")])
+def test_a_script_that_is_refused_a_file_is_told_how_to_open_it(path, hint):
+    flow = Flow(script("s"), scripts={"s": f"(out.parents[4] / {path!r}).read_text()"})
+    flow.write(path, "x")
+    with ScriptedServer([]) as server, pytest.raises(StepError, match=hint):
+        flow.start(server)
+
+
+def test_a_status_line_counts_when_dressed_up_but_not_in_json():
+    replies = ['{\n  "status": "failed"\n}', "❌ **Status**: `FAILED`, no data"]
+    with ScriptedServer(replies) as server, pytest.raises(StepError, match="no data"):
+        Flow(talk("a", "Go on.")).start(server)
+
+
+def test_a_command_that_uses_a_short_path_is_told_the_full_one():
+    def again(request):
+        return call("run_command", command=f"cat {request.last.rpartition(' is ')[2][:-2]}a/x.md")
+
+    replies = [write("x.md", "Mauve"), "Done.", call("run_command", command="cat execution/a/x.md"), again, "Done."]
+    with ScriptedServer(replies) as server:
+        Flow(talk("a"), talk("b"), root="my flow").start(server)
+    assert server.requests[-1].last == "Exit code 0.\nMauve"

@@ -216,7 +216,7 @@ def test_a_link_made_while_a_script_is_prepared_leads_no_deletion_out(monkeypatc
     monkeypatch.setattr(os, "scandir", swapping)
     with ScriptedServer([]) as server, pytest.raises(StepError):
         flow.start(server)
-    assert folder.is_symlink() and os.listdir(flow.root / "mine") == ["keep.txt"]
+    assert folder.is_symlink() and [each.name for each in flow.root.glob("mine/*")] == ["keep.txt"]
 
 
 def test_a_routes_own_tier_outranks_the_calls_and_is_not_handed_down():
@@ -257,3 +257,24 @@ def test_a_workflow_runs_wherever_it_and_the_home_are(home):
     wrote, read, ran = results(server.requests[-1])
     assert "from s" in server.requests[0].last and wrote.startswith("Wrote") and peek.is_file()
     assert ("private" in read or "outside" in read) and ran.startswith("Exit code 2")
+
+
+def test_scripts_of_an_item_feed_each_other_and_later_steps():
+    item = {"type": "scripted", "scripted_steps": [{"step_id": "fetch"}, {"step_id": "parse"}]}
+    parse = script("parse", context_dependencies=["raw.txt"], context_output="clean.txt")
+    code = {"fetch": "(out / 'raw.txt').write_text('mauve')"}
+    code["parse"] = "(out / 'clean.txt').write_text(Path(sys.argv[1]).read_text().upper())"
+    steps = talk("a", item), talk("b", context_dependencies=["clean.txt"])
+    with ScriptedServer(["Ready.", "Done."]) as server:
+        Flow(*steps, orphan_steps=[script("fetch", context_output="raw.txt"), parse], scripts=code).start(server)
+    assert "MAUVE" in server.requests[-1].last
+
+
+def test_a_failed_calls_file_is_no_ones_dependency():
+    routes = [talk("maker", context_output="x.md"), talk("user", context_dependencies=["x.md"])]
+    flow = Flow(routed("a", routes), talk("b", context_dependencies=["x.md"]))
+    lead = [[plan("maker", "user"), hand("maker")], "W.", hand("maker"), "W.", hand("user"), "W.", "Done."]
+    maker = [write("x.md", "Sound"), "Done.", write("x.md", "Broken"), "STATUS: FAILED"]
+    with ScriptedServer({"a": lead, "maker": maker, "*": "Done."}) as server:
+        flow.start(server)
+    assert all("Sound" in asked(server, name)[0].last for name in ("user", "b"))

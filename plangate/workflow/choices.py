@@ -34,7 +34,9 @@ async def route(scope: Scope, site: Site, step: Routing) -> Choice:
     else:
         raise StepError(f"nothing picks a route. Give it a {SELECTION}, a route_source_file or a default_route_id.")
     chosen = {"route_id": choice.id, "next_step_id": choice.next_step_id, "source": source}
-    await asyncio.to_thread(save, site.logs / "routing.json", site.labels | chosen | {"timestamp": when()})
+    record = site.labels | chosen | {"timestamp": when()}
+    await asyncio.to_thread(save, site.logs / "routing.json", record)
+    await asyncio.to_thread(_leave, site, record)
     scope.emit("route_chosen", step_id=step.id, **chosen)
     return choice
 
@@ -53,8 +55,13 @@ async def ask_person(site: Site, step: HumanInput) -> tuple[str, str]:
     record: dict[str, Any] = {"question": step.question, "response": response, "response_type": step.response_type}
     record |= site.labels | {"timestamp": when(), "next_step_id": target}
     record |= {"options": step.options} if step.options else {}
-    await asyncio.to_thread(lambda: save(site.workspace().resolve(step.outputs[0], write=True), record))
+    await asyncio.to_thread(_leave, site, record)
     return response, target
+
+
+def _leave(site: Site, record: dict[str, Any]) -> None:
+    for name in site.step.outputs:
+        save(site.workspace().resolve(name, write=True), record)
 
 
 def _ask(step: Routing | HumanInput, kind: str, options: list[str], read: Callable[[Any], T]) -> T:

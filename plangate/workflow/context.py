@@ -6,7 +6,8 @@ from pathlib import Path
 
 from plangate.prompts import clip, data, prompt, sections
 from plangate.spec.errors import InputError, StepError, ToolError, did_you_mean
-from plangate.spec.plan import Conversation, fill, store_of
+from plangate.spec.plan import Conversation, Step, fill, store_of
+from plangate.workflow.logs import load
 from plangate.workflow.site import Site
 from plangate.workspace.disk import text_of
 
@@ -21,17 +22,20 @@ def dependencies(site: Site) -> dict[str, Path | None]:
 
 def find(site: Site, name: str) -> Path | None:
     declaring = [step.id for step in site.plan.steps if any(_is(site, each, name) for each in step.outputs)]
+    subject = f"the dependency {name!r} of {site.step.id!r}" if site.parent else f"its dependency {name!r}"
     for path in _candidates(site, name, declaring):
         if path.exists():
             try:
                 return site.workspace().resolve(str(path))
             except ToolError as error:
-                raise StepError(f"its dependency {name!r} can't be read: {error}") from None
+                raise StepError(f"{subject} can't be read: {error}") from None
     if any(id in declaring or name.startswith(f"execution/{id}/") for id in site.passed_over):
         return None
     near = did_you_mean(name, {each for step in site.plan.steps for each in step.outputs} - {name})
     why = "the store has no such file" if store_of(name) else "no finished step left a file of that name"
-    raise StepError(f"its dependency {name!r} is missing: {why}.{near}")
+    if (site.plan.root / name).exists():
+        near = " To give it the workflow's own, list that in its additional_read_paths, in planning/step_config.json."
+    raise StepError(f"{subject} is missing: {why}.{near}")
 
 
 def _is(site: Site, output: str, name: str) -> bool:
@@ -47,17 +51,30 @@ def _candidates(site: Site, name: str, declaring: list[str]) -> Iterator[Path]:
         yield (site.plan.root if store_of(name) else site.run) / name
     yield from (execution / id / name for id in declaring if id in site.finished)
     if parent := site.parent:
-        assert isinstance(parent.step, Conversation)
-        for route in (route for route in parent.step.routes if name in route.step.outputs):
-            calls = [
-                *parent.folder.glob(f"agents/{route.id}/calls/*"),
-                *parent.folder.glob(f"scripts/routes/{route.id}/calls/*"),
-            ]
-            made = [each / name for each in calls if (each / name).exists()]
-            yield from sorted(made, key=lambda each: -each.stat().st_mtime_ns)
+        yield from _from_calls(site, parent.step, parent.folder, name)
         yield from (parent.folder / name, site.top.folder / name, site.top.folder / "shared" / name)
     yield site.folder / name
-    yield from (execution / step.id / name for step in site.plan.steps if step.id in site.finished)
+    finished = [step for step in site.plan.steps if step.id in site.finished]
+    yield from (execution / step.id / name for step in finished)
+    yield from (path for step in finished for path in _from_calls(site, step, execution / step.id, name))
+    if any(map(Path(name).is_relative_to, site.step.config.read_paths)):
+        yield site.plan.root / name
+
+
+def _from_calls(site: Site, caller: Step, folder: Path, name: str) -> list[Path]:
+    """What a step's routes and scripted items made under that name, newest first. Only a call that passed counts."""
+    if not isinstance(caller, Conversation):
+        return []
+    makers = {f"{at}/{each.id}/calls/*": each.step for each in caller.routes for at in ("agents", "scripts/routes")}
+    for item in caller.items:
+        makers |= {f"scripts/items/{item.id}/calls/{call.id}": call.script for call in getattr(item, "calls", ())}
+    logs, made = site.run / "logs" / folder.relative_to(site.run / "execution"), []
+    for pattern, maker in makers.items():
+        for call in logs.glob(pattern) if any(_is(site, each, name) for each in maker.outputs) else ():
+            ended = load(call / "script.json") or load(call / "execution/execution-final-summary.json") or {}
+            if ended.get("status") == "completed":
+                made.append((ended["completed_at"], folder / call.relative_to(logs) / name))
+    return [path for _, path in sorted(made, reverse=True)]
 
 
 def brief(site: Site, is_first: bool) -> str:

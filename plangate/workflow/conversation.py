@@ -26,7 +26,10 @@ from plangate.workflow.site import Site
 from plangate.workspace import Workspace
 from plangate.workspace.disk import text_of
 
-FAILED = re.compile(r"^(?:[^\S\n]|[*#>_`-])*STATUS[*_]*:[\s*_]*FAILED.*", re.IGNORECASE | re.MULTILINE)
+# After Markdown or an emoji, but not after a quote, as in JSON.
+FAILED = re.compile(
+    r"(?im)^(?:[^\S\n]|[*#>_`\u2600-\u27bf\ufe0f\U0001f300-\U0001faff-])*STATUS[*_` ]*:[\s*_`]*FAILED.*"
+)
 FINAL, REFLECTION = "__automatic_final_validation__", "__reflection__"
 TIERS = {1: "high", 2: "medium", 3: "low"}
 MAX_TURNS = 500  # the format's default, which a user's own setting outranks

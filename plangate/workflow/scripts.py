@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -23,6 +24,8 @@ from plangate.workspace.disk import text_of
 from plangate.workspace.snapshots import Change
 
 SHOWN = 4000  # characters of its output
+DB_REFUSED = r"DB_PATH|readonly database|unable to open database|Permission denied.*\bdb/"
+CONFINED = "A script may write in STEP_OUTPUT_DIR and its stores, and read its additional_read_paths too."
 
 
 async def run_script(
@@ -105,8 +108,10 @@ async def _run(
         return output
     why = f"ran past {limit:g} s (PLANGATE_COMMAND_TIMEOUT)" if ended.timed_out else "printed too much"
     why = why if ended.exit_code is None else f"exited with code {ended.exit_code}"
-    closed = [hint for store, hint in workspace.hints.items() if store.name not in site.stores("write")]
-    hint = closed[0] if closed and any(word in output for word in ("DB_PATH", "readonly", "unable to open")) else ""
+    closed = {store.name: hint for store, hint in workspace.hints.items() if store.name not in site.stores("write")}
+    signs = {store: rf"Permission denied.*\b{store}/" for store in closed} | {"db": DB_REFUSED}
+    hint = next((hint for store, hint in closed.items() if re.search(signs[store], output)), "")
+    hint = hint or (CONFINED if workspace.confined and "Permission denied" in output else "")
     raise StepError(sections(f"the script {site.name_of(script.path)} {why}.", output[-SHOWN:].strip(), hint))
 
 

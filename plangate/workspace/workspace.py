@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Event
 from typing import TypeVar
@@ -93,7 +95,13 @@ class Workspace:
         job = await self._at(
             str(cwd or "."), lambda at: commands.prepare(self._guard(), argv, at, {**self.env, **env}, self.confined)
         )
-        return await commands.run(job, timeout)
+        ended = await commands.run(job, timeout)
+        # A model is told of `db/` and `shared/`, and a shell would look for them, or make them, in the wrong place.
+        for name, path in self.aliases.items() if isinstance(command, str) else ():
+            if path != self.folder / name and re.search(rf"(?<![\w./-])(\./)?{re.escape(name)}/", argv[-1]):
+                note = f"[For a command, the file tools' {name}/ is {shlex.quote(f'{path}/')}.]"
+                ended = replace(ended, output=f"{ended.output.rstrip()}\n{note}".lstrip("\n"))
+        return ended
 
     def _guard(self) -> Guard:
         return Guard(self.folder, self.writable, self.readable, self.hidden)

@@ -132,7 +132,7 @@ def _worded(error: ErrorDetails, is_secret: bool) -> str:
 def _judge(model: type[Written], key: str) -> tuple[str, str]:
     """What to say of an unknown field, if anything, and the field that it is near to."""
     plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", key.strip()).lower()
-    if plain.startswith(("_", "$", "x_", "//")):
+    if plain.startswith(("_", "$", "x_", "//")) or plain.endswith(("_reason", "_note", "_notes", "_comment")):
         return "", ""
     near = next(iter(get_close_matches(plain, model.model_fields, n=1, cutoff=0.8)), "")
     near = near or next((name for name in model.model_fields if sorted(name) == sorted(plain)), "")
