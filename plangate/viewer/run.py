@@ -115,7 +115,8 @@ class Run:
     @cached_property
     def cache_misses(self) -> Rows:
         """The model calls that missed the prompt cache, each with the first place where its prompt changed."""
-        turns = self._reader.roots(self.root.thread_id)
+        # Runs with no thread may be different people's, so none is shown another's prompt.
+        turns = self._reader.roots(self.root.thread_id) if self.root.thread_id else []
         before = turns[turns.index(self.id) + 1 :][:1] if self.id in turns else []
         earlier = [call for id in before for call in _answered(Run(self._reader, id).call_rows)]
         numbers = {id(call): number for number, call in enumerate(self.call_rows)}
