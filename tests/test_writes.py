@@ -141,7 +141,8 @@ def test_the_example_undoes_a_write_to_its_database(monkeypatch, capsys):
             return database.execute("SELECT count FROM stock").fetchone()[0]
 
     clerk = [each for count in (12, 0) for each in (call("set_stock", item="bolts", count=count), "Noted.")]
-    with ScriptedServer({"clerk": clerk, "critic": verdict()}) as server:
+    with ScriptedServer({"clerk": clerk, "critic": [verdict(), "No verdict.", "None again."]}) as server:
         monkeypatch.setenv("PLANGATE_BASE_URL", server.url)
         assert (example("12 bolts."), example("No bolts.")) == (12, 0)
-    assert example(*capsys.readouterr().out.splitlines()[-2].split()[-2:]) == 12
+    *_, undo, reply = capsys.readouterr().out.splitlines()
+    assert (reply, example(*undo.split()[-2:])) == ("[unapproved] Noted.", 12)

@@ -6,7 +6,7 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
-from plangate import Agent, Team, build_graph
+from plangate import Agent, Team, build_graph, stream_events
 
 DATABASE, COPIES = Path("stock.db"), Path("stock-snapshots")
 
@@ -19,7 +19,7 @@ class DatabaseSnapshots:
         return id
 
     def restore(self, id: str) -> None:
-        if id not in {each.name for each in COPIES.iterdir()}:  # the id may come from a model
+        if id not in {each.name for each in COPIES.glob("*")}:  # the id may come from a model
             raise ValueError(f"There is no snapshot {id!r}.")
         copy(COPIES / id, DATABASE)
 
@@ -47,10 +47,10 @@ if __name__ == "__main__":
         case ["--restore", id]:
             team.snapshotter.restore(id)
         case [request]:
-            for event in build_graph(team).stream({"messages": [("user", request)]}, stream_mode="custom"):
-                if event["type"] == "snapshot":
-                    print(f"To undo: --restore {event['id']}")
-                elif event["type"] == "verdict" and event["approved"]:
-                    print(event["draft"])
+            for event in stream_events(build_graph(team), {"messages": [("user", request)]}):
+                if event.type == "progress" and event.kind == "snapshot":
+                    print(f"To undo: --restore {event.data['id']}")
+                elif event.type == "answer":
+                    print(f"[{event.status}] {event.text}")
         case _:
             sys.exit("Usage: snapshotter.py REQUEST | --restore ID")
