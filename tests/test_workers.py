@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -11,9 +12,10 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from postgres import postgres_url  # noqa: F401
 from psycopg_pool import AsyncConnectionPool
+from test_docs import ROOT, blocks
 
-from plangate import Agent, BusyError, StorageError, Team, build_graph
-from plangate.testing import Reply, ScriptedServer
+from plangate import Agent, BusyError, Run, StorageError, Team, build_graph
+from plangate.testing import Reply, ScriptedServer, verdict
 
 pytestmark = pytest.mark.heavy
 TEAM, THREAD = Team(orchestrator=Agent(name="lead")), {"configurable": {"thread_id": "t"}}

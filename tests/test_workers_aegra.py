@@ -141,7 +141,8 @@ async def test_200_conversations_at_once_and_then_a_killed_worker(start_workers,
         state = await end(survivor, thread, run)
 
     assert [each["type"] for each in state["messages"]] == ["human", "ai", "tool", "human", "ai"]
-    assert state["messages"][-1]["content"] == f"Booked <quick> in process {pid} Booked <slow> in process {pid}"
+    booked = re.findall(rf"Booked (<\w+>) in process {pid}\b", state["messages"][-1]["content"])
+    assert sorted(booked) == ["<quick>", "<slow>"]  # they start together, so either may be reported first
     assert sorted(Path("books").read_text().split()[200:]) == ["<quick>", "<slow>"]
     assert [each.agent for each in server.requests[1005:]] == ["clerk", "lead", "critic"]
     assert [each["status"] for each in Run.list(database_url=postgres_url, thread=thread)] == ["completed"]
