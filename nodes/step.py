@@ -30,7 +30,7 @@ async def run_step(id: str, cast: Cast, root: Scope, state: RunState, config: Ru
     if course["replaced"]:
         await asyncio.to_thread(archive, folder, course["replaced"], course["archives"])
     try:
-        site = _site(plan, step, root, state)
+        site = await asyncio.to_thread(_site, plan, step, root, state)  # filling in checks the SQL
         role, job = cast(site)
         execution_id = short_id(str(info and info.task_id))
         async with Scope(root.session, role, job, "step", root, execution_id, tier=1) as scope:

@@ -16,7 +16,7 @@ import pytest
 from langgraph_sdk import get_sync_client
 
 from plangate.graph import studio
-from plangate.testing import Reply, ScriptedServer, call, verdict
+from plangate.testing import Fault, Reply, ScriptedServer, call, verdict
 
 pytestmark = pytest.mark.heavy
 ROOT = Path(__file__).parents[1]
@@ -33,6 +33,10 @@ def model(request):
     match request.agent, request.turn:
         case "critic", _:
             return verdict()
+        case "lead", _ if request.last == "Refuse the key.":
+            return Fault(401)
+        case "label", _ if request.last.startswith("Ticket "):
+            return call("update_store", sql="UPDATE tickets SET label = 'bug'")
         case "lead", _ if request.last.startswith("Ask the "):
             return plan(request.last.split()[2], request.last)
         case "lead", _:
@@ -60,6 +64,11 @@ def served(tmp_path_factory):
     for path in "langgraph.json", "graph/studio.py", "examples/studio/planning/plan.json", "docs/testing.md":
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / path, folder / path)
+    shutil.copytree(ROOT / "examples/per-row", folder / "rows", ignore=shutil.ignore_patterns("runs", "db.sqlite*"))
+    (folder / "app.py").write_text("import plangate\nrows = plangate.build_workflow(plangate.load_plan('rows'))")
+    config = json.loads((folder / "langgraph.json").read_text())
+    config["graphs"]["rows"] = "./app.py:rows"
+    (folder / "langgraph.json").write_text(json.dumps(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with ScriptedServer(model) as server, (folder / "log").open("w") as log:
@@ -87,8 +96,10 @@ def answers(client):
 @pytest.fixture
 def client(served):
     log = served.folder / "log"
-    start = log.stat().st_size
+    start, asked = log.stat().st_size, len(served.server.requests)
     yield served.client
+    # A tool's error goes to the model, and not to the log.
+    assert [each.last for each in served.server.requests[asked:] if "The tool failed" in each.raw.decode()] == []
     new = log.read_bytes()[start:].decode()
     assert [line for line in new.splitlines() if "Blocking" in line or "Traceback" in line or "Reloading" in line] == []
 
@@ -183,6 +194,16 @@ def test_the_workflow(client, thread):
     state = client.runs.wait(thread, "workflow", command={"resume": "yes"})
     assert [each["status"] for each in state["steps"].values()] == ["completed"] * 3
     assert Path(state["run_folder"], "execution/write/note.md").read_text() == "Bees."
+
+
+def test_a_workflow_with_scripts_and_a_store(client, thread):
+    state = client.runs.wait(thread, "rows", input={})
+    assert Path(state["run_folder"], "execution/export/queues.md").read_text().startswith("# bug")
+
+
+def test_an_error_reaches_the_user(served):
+    with pytest.raises(Exception, match="to a key that this endpoint accepts"):
+        served.client.runs.wait(None, "chat", input=saying("Refuse the key."))
 
 
 async def test_both_load_with_no_key_and_no_settings():

@@ -9,7 +9,7 @@ class ToolError(Exception):
     """The model can act: the message goes back to it as the tool's result, and says what to do next."""
 
 
-class PlangateError(Exception):
+class PlangateError(RuntimeError):  # LangGraph's server hides the message of any other Exception
     """A person must act. The message is complete without a traceback."""
 
 

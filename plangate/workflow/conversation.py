@@ -176,7 +176,7 @@ class Converse(Job):
         site = self.site.narrowed(self._current(scope.state).writes)
         if self.step.id == GENERIC and scope.parent and isinstance(caller := scope.parent.job, Converse):
             site = site.narrowed(caller._current(scope.parent.state).writes)  # it has its caller's rights, no more
-        return site.workspace()
+        return await asyncio.to_thread(site.workspace)
 
     async def snapshotters(self, scope: Scope) -> list[Any]:
         return [self.site.snapshots()]

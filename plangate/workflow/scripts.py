@@ -93,7 +93,7 @@ def _prepare(site: Site, script: Script) -> list[str]:
 async def _run(
     scope: Scope, site: Site, script: Script, arguments: list[str], given: Mapping[str, Any], env: Mapping[str, str]
 ) -> str:
-    limit, workspace = scope.settings.command_timeout, site.workspace(reads=[script.path.parent])
+    limit, workspace = scope.settings.command_timeout, await asyncio.to_thread(site.workspace, [script.path.parent])
     try:
         ended = await workspace.run(
             [sys.executable, "-B", str(script.path), *arguments],

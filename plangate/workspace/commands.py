@@ -154,7 +154,7 @@ async def run(job: dict[str, Any], timeout: float) -> Finished:
         timed_out = not await _within(timeout, watcher.over)
     finally:
         try:
-            lifeline.write_eof()
+            lifeline.close()  # uvloop refuses write_eof once the launcher has exited
             # The launcher ends the command first and tidies up after, so a slow exit leaves nothing running.
             if await _within(10, watcher.exited):
                 await _within(0.5, watcher.drained)
