@@ -21,7 +21,7 @@ from pydantic import Field
 from plangate.models import transport
 from plangate.models.errors import SetupError, TransientError, failure
 from plangate.models.providers import FAILED_FINISHES, PROVIDERS, UNKNOWN_FIELD, Effort, Provider
-from plangate.models.wire import Assembly, clean, to_wire
+from plangate.models.wire import Assembly, clean, encoded
 
 T = TypeVar("T")
 AFFINITY = "X-Model-Affinity"
@@ -79,7 +79,7 @@ class Endpoint(BaseChatOpenAI):
         body: dict[str, Any] = {"model": self.model_name, "stream": True}
         body |= {"tools": tools} if tools else {}
         body |= {provider.max_tokens: self.max_tokens} if self.max_tokens else {}
-        body["messages"] = [to_wire(message, reasoning) for message in messages]
+        body["messages"] = [encoded(message, reasoning) for message in messages]
         optional = {"stream_options": {"include_usage": True}, **provider.thinking[effort]}
         if AFFINITY in headers:
             optional |= {provider.pin_field: headers[AFFINITY]} if provider.pin_field else {}

@@ -1,5 +1,6 @@
 """Messages to and from the Chat Completions format."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +12,24 @@ from langchain_core.messages.ai import UsageMetadata
 from plangate.models.providers import cached_tokens
 
 ROLES = {"system": "system", "ai": "assistant", "AIMessageChunk": "assistant", "tool": "tool"}
+_ENCODED: dict[int, tuple[Any, str, orjson.Fragment, object]] = {}
 
 
 def clean(text: str) -> str:
     """Text that can be sent and stored: a lone surrogate is neither."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def encoded(message: Any, reasoning: str) -> orjson.Fragment:
+    """Each request repeats the history, so a message's JSON is kept for as long as the message lives."""
+    key, content = id(message), message.content
+    kept = _ENCODED.get(key)
+    if kept is None or kept[0] is not content or kept[1] != reasoning or type(content) is not str:
+        watch = weakref.ref(message, lambda _: _ENCODED.pop(key, None))
+        # orjson's own bytes keep the whole buffer that they were written in.
+        raw = bytes(memoryview(orjson.dumps(to_wire(message, reasoning))))
+        kept = _ENCODED[key] = content, reasoning, orjson.Fragment(raw), watch
+    return kept[2]
 
 
 def to_wire(message: Any, reasoning: str) -> dict[str, Any]:
