@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import orjson
 from langgraph.config import get_config
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from plangate.children.nursery import LIVE
 from plangate.children.recall import state_of, turn_messages
@@ -29,7 +29,10 @@ Names = Annotated[list[str], BeforeValidator(lambda names: names or [])]
 
 
 class Arguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
-    pass
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
 
 
 class PlanStep(Arguments):
@@ -57,7 +60,7 @@ class CallGeneric(Arguments):
 
 class CallSpecialist(CallGeneric):
     route_id: str
-    message_sequence_restart: bool | None = False
+    message_sequence_restart: bool = False
     parameters: dict[str, Any] | None = None
 
 

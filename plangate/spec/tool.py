@@ -36,4 +36,7 @@ def tool(target: Any = None, /, *, effect: Effect = "write") -> Any:
 
 
 def effect_of(target: object) -> Effect:
-    return cast(Effect, (getattr(target, "metadata", None) or {}).get("effect", "write"))
+    """A partial, a LangChain tool and a callable object have the effect of the function that they call."""
+    inner = (getattr(target, name, None) for name in ("func", "coroutine", "__call__"))
+    said = ((getattr(each, "metadata", None) or {}).get("effect") for each in (target, *inner))
+    return cast(Effect, next(filter(None, said), "write"))
