@@ -125,7 +125,9 @@ def _admit(input: Any) -> Any:
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"`messages` holds something that is no message: {str(error).splitlines()[0]}") from None
     last = next((each for each in reversed(messages) if each.type not in ("system", "remove")), None)
-    if not (last and is_request(last) and (last.text.strip() if isinstance(last.content, str) else last.content)):
+    if not (
+        last and is_request(last) and (last.text.strip() or any(each["type"] != "text" for each in last.content_blocks))
+    ):
         raise InputError('The request has no user message at its end. Send {"messages": [("user", "...")]}.')
     for number, each in enumerate(messages):
         if isinstance(each.content, str) and (text := clean(each.content)) != each.content:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plangate import Agent, Team, build_graph
+from plangate import Agent, InputError, Team, build_graph
 from plangate.testing import ScriptedServer, call
 
 ASK = {"messages": [("user", "How long do refunds take?")]}
@@ -38,3 +38,11 @@ async def test_progress_and_unreadable_files_reach_the_stream(tmp_path):
         events = {event["type"]: event async for event in graph.astream(ASK, stream_mode="custom")}
     assert (events["indexing"]["done"], events["indexing"]["total"]) == (2, 2)
     assert [line.partition(":")[0] for line in events["unreadable"]["files"]] == ["cut.pdf"]
+
+
+@pytest.mark.parametrize(
+    ("knowledge", "words"), [("dogs", "dogs does not exist"), ("", "one folder"), (5, "one folder")]
+)
+def test_unusable_knowledge_is_refused_before_any_model_call(knowledge, words):
+    with ScriptedServer([]) as server, pytest.raises(InputError, match=words):
+        build_graph(Team(orchestrator=Agent(name="lead"), knowledge=knowledge), server.settings()).invoke(ASK)

@@ -1,9 +1,10 @@
 import pytest
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import HumanMessage
 from pydantic import BaseModel
 from teams import BATCH, NEVER, THREAD, mark, plan, running, step, team, user
 
-from plangate import ValidationResult, tool
+from plangate import InputError, ValidationResult, tool
 from plangate.testing import Call, Fault, Reply, call, verdict
 
 WRONG = verdict(False, "It is 7.", "error")
@@ -207,3 +208,15 @@ def test_the_critic_sees_the_questions_picture():
         run.graph.invoke({"messages": [HumanMessage([{"type": "text", "text": "What is it?"}, image])]})
     assert image in run.of("lead")[0].messages[-1]["content"]
     assert image in run.of("critic")[0].messages[-1]["content"]
+
+
+def test_a_critic_that_fails_without_a_word_is_named_by_its_error():
+    with running(
+        [], team(lead={"model": FakeListChatModel(responses=["Four."]), "tools": [], "delegates": []}), validation=True
+    ) as run:
+        assert "NotImplementedError" in run.ask()["validation"].feedback
+
+
+def test_a_request_of_blank_text_blocks_is_refused():
+    with running([]) as run, pytest.raises(InputError, match="no user message"):
+        run.ask([{"type": "text", "text": " "}])

@@ -27,6 +27,12 @@ async def _off_loop(work: Callable[[], T]) -> T:
     return await to_thread.run_sync(work, abandon_on_cancel=True)
 
 
+def check_folder(given: str | Path) -> None:
+    if not (folder := Path(given).expanduser()).is_dir():
+        wrong = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
+        raise InputError(f"The knowledge folder {folder.absolute()} {wrong}.")
+
+
 class FolderKnowledge:
     def __init__(self, folder: Path, home: Path, embedder: Embedder | None) -> None:
         self._given, self._home, self._embedder = folder, home, embedder
@@ -54,9 +60,7 @@ class FolderKnowledge:
 
     def _survey(self) -> tuple[list[tuple[str, str | None]], list[str]]:
         """The files that changed, each with its stamp or, if it is gone, None; and what can't be read."""
-        if not self._folder.is_dir():
-            wrong = "is a file; give the folder that holds it" if self._folder.exists() else "does not exist"
-            raise InputError(f"The knowledge folder {self._given} {wrong}.")
+        check_folder(self._folder)
         now, unlisted = walk(self._folder, skip=self._home.resolve())
         held, unread = self._index.files()
         stale: list[tuple[str, str | None]] = [(source, None) for source in held if source not in now]

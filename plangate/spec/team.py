@@ -59,7 +59,10 @@ class Team(BaseModel, extra="forbid"):
         """What is wrong with the names, and with who calls whom."""
         specialists = [agent.name for agent in self.specialists]
         seen: dict[str, str] = {}
-        if isinstance(self.knowledge, list | tuple | dict):
+        source = self.knowledge
+        if source == "" or not (
+            isinstance(source, str | Path | None) or callable(source) or hasattr(source, "ainvoke")
+        ):
             yield "knowledge: give one folder, or a LangChain retriever."
         for place, agent in self.places():
             leads = agent is self.orchestrator
@@ -74,7 +77,7 @@ class Team(BaseModel, extra="forbid"):
                 if name != GENERIC and name not in specialists:
                     known = f" The specialists are: {', '.join(sorted(specialists)) or 'none'}."
                     yield f"{place}: unknown delegate {name!r}.{did_you_mean(name, specialists) or known}"
-            if not (agent.model is None or isinstance(agent.model, str) or hasattr(agent.model, "ainvoke")):
+            if not (agent.model is None or isinstance(agent.model, str) or hasattr(agent.model, "bind_tools")):
                 yield f"{place}: `model` takes a model's name, or a LangChain chat model."
             if agent.graph is None:
                 continue

@@ -11,6 +11,7 @@ from langchain_core.messages import HumanMessage
 from pydantic import BaseModel, ValidationError
 
 from plangate.children.recall import turn_messages
+from plangate.knowledge.folder import check_folder
 from plangate.prompts import clip, data, prompt, sections
 from plangate.runtime import threads
 from plangate.runtime.model_call import call_model
@@ -47,6 +48,8 @@ class Task(Job):
 class Chat(Task):
     async def item(self, scope: Scope, state: State, after: list[int] | None) -> Item | None:
         settings = scope.settings
+        if isinstance(self.team.knowledge, str | Path):  # before a model call is paid for
+            await asyncio.to_thread(check_folder, self.team.knowledge)
         checked = settings.validation or settings.suggestions or self.team.validators or self.team.reply
         return Item([0], checked=bool(checked), last=True)
 

@@ -35,7 +35,7 @@ async def judge(scope: Scope, state: State, question: str, reply: str) -> Valida
     except (GraphBubbleUp, BudgetError, StorageError):
         raise
     except Exception as error:
-        return not_validated(f"the critic failed. {scope.session.build.models.redact(str(error))}")
+        return not_validated(f"the critic failed. {scope.session.build.models.redact(str(error) or repr(error))}")
 
 
 async def _judge(scope: Scope, state: State, question: str, reply: str) -> ValidationResult:
