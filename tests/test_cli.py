@@ -75,6 +75,7 @@ def test_unreported_usage_is_unknown_and_no_check_is_no_approval():
 
 def test_a_folder_with_no_documents_is_named():
     write("code/a.py", "pass")
+    write("code/.venv/README.md", "Hidden.")
     with ScriptedServer("Nothing.") as server:
         env = environment(server, validation="false")
         assert "code holds no documents" in plangate("ask", "What?", "--docs", "code", env=env).err
@@ -143,6 +144,8 @@ def test_printed_text_holds_no_control_character_and_is_otherwise_unchanged(text
         (["ask", "q", "--thread", ""], {}, "--thread"),
         (["ask", "q"], {"max_depth": "deep"}, "max_depth"),
         (["ask", "q"], {"tiers": "{"}, "tiers"),
+        (["ask", "q"], {"base_url": "http://127.0.0.1:PORT/v1"}, "base_url"),
+        (["run", "--from", "a", "--group", "b"], {}, "Leave out"),
         (["run", "--var", "x"], {}, "NAME=VALUE"),
         (["check", "nowhere"], {}, "No plan"),
         (["resume", "--approve", "--reject"], {}, "one of"),
@@ -216,3 +219,16 @@ def test_help_and_check_import_nothing_heavy(args):
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert " typer" in imported
     assert not any(f" {name}" in imported for name in ("langgraph", "langchain", "rich", "openai"))
+
+
+@pytest.mark.parametrize("args", [["ask", "Go"], ["eval", "cases.yaml"]], ids=["ask", "eval"])
+def test_nothing_that_a_tool_prints_reaches_stdout(args):
+    write(
+        "noisy.py", "import os\nprint('on import')\ndef work():\n    print('in tool')\n    os.system('echo in child')"
+    )
+    write("team.yaml", "orchestrator: {name: lead, tools: [noisy:work]}")
+    write("cases.yaml", "- question: Go")
+    with ScriptedServer({"lead": [call("work"), "Done."], "critic": verdict()}) as server:
+        done = plangate(*args, "--team", "team.yaml", "--json", env=environment(server))
+    assert done.json["status"] == "completed"
+    assert all(each in done.err for each in ("on import", "in tool", "in child"))

@@ -118,6 +118,16 @@ def test_a_failed_run_goes_on_from_elsewhere_and_names_changes():
     assert names_in("flow/runs") == ["iteration-1"] and not names_in("elsewhere")
 
 
+def test_a_moved_workflow_runs_again_from_a_step():
+    flow("one", "two")
+    with ScriptedServer({"one": ["1"], "two": ["2", "again"]}) as server:
+        plangate("run", "flow", env=environment(server))
+        Path("flow").rename("moved")
+        (again,) = plangate("run", "moved", "--from", "two", "--json", env=environment(server)).json["runs"]
+    assert again["steps"] == {"one": "1", "two": "again"}
+    assert names_in("moved/runs") == ["iteration-1"] and not Path("flow").exists()
+
+
 def test_groups_share_an_iteration_and_are_answered_one_by_one():
     flow(
         {

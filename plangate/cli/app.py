@@ -7,9 +7,9 @@ from typing import Annotated, NoReturn
 from typer import Argument, Option, Typer, TyperException
 
 from plangate.cli.common import Docs, Json, Model, TeamFile, Thread, Variables, variables_of
-from plangate.cli.output import EXIT, failure, note, say_json
+from plangate.cli.output import EXIT, failure, note, results, say_json
 from plangate.cli.stopping import leave, listen
-from plangate.spec.errors import PlangateError
+from plangate.spec.errors import InputError, PlangateError
 
 app = Typer(
     help="Agent teams that plan before they delegate and validate before they answer. Try `plangate demo`.",
@@ -173,9 +173,12 @@ def evaluate(
 
 def main() -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     args = sys.argv[1:] or ["--help"]
-    json = "--json" in args[: args.index("--") if "--" in args else None]
+    options = {*args[: args.index("--") if "--" in args else None]}
+    if not options & {"-h", "--help"}:  # Typer prints help itself
+        results()
+    json = "--json" in options
     listen(json)
     try:
         leave(app(args, prog_name="plangate", standalone_mode=False) or 0)

@@ -77,7 +77,7 @@ def can_ask() -> bool:
 def read(prompt: str) -> str | None:
     """A line, or None at the end of the input."""
     try:
-        if os.isatty(1) and prompt == "> ":  # line editing must know the prompt, and writes it to stdout
+        if can_ask() and prompt == "> ":  # line editing must know the prompt
             return input(prompt).strip()
         note(prompt, end="")
         return input().strip().removeprefix("\ufeff")

@@ -46,14 +46,15 @@ def load_team(file: Path | None, docs: Path | None) -> "Team":
 
     overrides = {"knowledge": docs.expanduser().absolute()} if docs else {}
     team = team_file.load_team(file.expanduser() if file else DATA / "team.yaml", **overrides)
-    if isinstance(folder := team.knowledge, Path) and not folder.is_dir():
-        wrong = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
-        raise InputError(f"The knowledge folder {folder} {wrong}.")
-    if isinstance(folder, Path):
-        from plangate.knowledge.convert import is_document
+    if isinstance(folder := team.knowledge, Path):
+        from plangate.knowledge.folder import check_folder
+        from plangate.knowledge.walk import walk
 
-        if not any(is_document(each.name) for each in folder.rglob("*")):
-            note(f"{folder} holds no documents: Markdown, reST, text, HTML, PDF, Word and CSV files are searched.")
+        check_folder(folder)
+        if not any(walk(folder.resolve(), skip=Path())):
+            note(
+                f"{folder} holds no documents to search. Hidden files, links and what .gitignore excludes are left out."
+            )
     return team
 
 

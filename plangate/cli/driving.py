@@ -1,10 +1,9 @@
 """Takes tickets as far as they can go, and reports how they ended."""
 
 import shlex
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from plangate.cli import tickets
@@ -36,7 +35,7 @@ def drive(
     command = f"plangate resume {shlex.quote(first.folder or first.thread)}"
     farewell.update({"resume": command} if resumable else {})
     results: list[Result] = []
-    with _checkpointer(settings) as saver, redirect_stdout(sys.stderr):  # what a tool prints is no result
+    with _checkpointer(settings) as saver:
         try:
             graph = _compile(subject, settings, saver)
             waiting = {id: each for ticket in batch for id, each in _waiting(graph.get_state(ticket.config)).items()}

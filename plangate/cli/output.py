@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Any, TextIO
 
 from plangate.spec.errors import InputError
 
@@ -23,11 +24,21 @@ def line(text: object, width: int = 100) -> str:
     return whole if len(whole) <= width else f"{whole[: width - 3]}..."
 
 
+@cache
+def results() -> TextIO:
+    """Stdout, for results alone. From the first call on, what a tool or its subprocess prints goes to stderr."""
+    if not (sys.stdout and sys.stderr):
+        return sys.stdout
+    own = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)
+    return own
+
+
 def say(text: object) -> None:
     try:
-        print(plain(text), flush=True)
+        print(plain(text), file=results(), flush=True)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results().fileno())  # or Python would try again at exit
         if not isinstance(error, BrokenPipeError):
             note(f"Error: The result can't be written: {error.strerror}.")
         sys.exit(1)

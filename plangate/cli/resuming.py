@@ -80,26 +80,16 @@ def _find(settings: Settings, target: str | None) -> tuple[Path, Found]:
 def _in_folder(folder: Path, home: Path) -> tuple[Path, Found]:
     """`folder` is a workflow's, an iteration's or one run's. Each run's folder names its thread and its home."""
     files = [each for pattern in ("", "*/", "runs/*/*/") for each in folder.glob(f"{pattern}run.json")]
-    threads: dict[Path, set[str]] = {home: set()}
-    roots: dict[str, str] = {}  # the workflow may have been moved or copied since the run began
+    homes, roots = {home: Found()}, dict[str, str]()
     for file in sorted(files, key=lambda each: -each.stat().st_mtime_ns):
-        with suppress(ValueError, KeyError, TypeError):  # a step may have written a file of that name
-            about = loads(file.read_bytes())
-            threads.setdefault(Path(about["home"]), set()).add(about["thread_id"])
-            roots |= {about["thread_id"]: str(root) for root in file.parents[3:4] if (root / "planning").is_dir()}
-    homes = [
-        (
-            each,
-            [
-                (replace(ticket, folder=roots.get(ticket.thread, ticket.folder)), finished)
-                for ticket, finished in tickets.stored(each)
-                if ticket.thread in ids or ticket.thread in roots or ticket.folder == str(folder)
-            ],
-        )
-        for each, ids in threads.items()
-    ]
-    if not (homes := [each for each in homes if each[1]]):
-        raise InputError(
-            f"No run of {folder} is stored in {' or '.join(map(str, threads))}. `plangate run` starts one."
-        )
-    return min(homes, key=lambda each: all(finished for _, finished in each[1]))
+        with suppress(ValueError, KeyError, TypeError, IndexError):  # a step may have written a file of that name
+            about, root = loads(file.read_bytes()), file.parents[3]
+            homes.setdefault(Path(about["home"]), [])
+            roots[about["thread_id"]] = str(root) if (root / "planning").is_dir() else ""
+    for each, found in homes.items():
+        for ticket, finished in tickets.stored(each):
+            if ticket.thread in roots or ticket.folder == str(folder):  # the workflow may have been moved since
+                found.append((replace(ticket, folder=roots.get(ticket.thread) or ticket.folder), finished))
+    if not any(homes.values()):
+        raise InputError(f"No run of {folder} is stored in {' or '.join(map(str, homes))}. `plangate run` starts one.")
+    return min((each for each in homes.items() if each[1]), key=lambda each: all(done for _, done in each[1]))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from plangate.cli.output import note
+from plangate.cli.output import note, results
 
 GRACE_SECONDS = 1.2
 farewell: dict[str, str] = {}  # `resume`: the command that goes on with what is running now
@@ -24,8 +24,8 @@ def listen(json: bool) -> None:
         with suppress(OSError):
             if os.isatty(2):
                 os.write(2, b"\x1b[?25h\n")  # the live tree hides the cursor
-            if json:  # past sys.stdout, which is redirected while a run lasts
-                os.write(1, f"{dumps({'status': 'cancelled', **farewell})}\n".encode())
+            if json and results():
+                os.write(results().fileno(), f"{dumps({'status': 'cancelled', **farewell})}\n".encode())
         note(f"Stopped. To go on: {farewell['resume']}" if farewell else "Stopped.")
         os._exit(128 + number)  # a normal exit would wait for a tool's blocked thread
 
@@ -45,5 +45,5 @@ def leave(status: int) -> NoReturn:
     try:
         sys.stderr.flush()
     except (OSError, AttributeError):
-        sys.stderr = None  # or Python would turn the status into 120
+        sys.stdout = sys.stderr = None  # or Python would turn the status into 120
     sys.exit(status)

@@ -1,5 +1,6 @@
 """Settings, from arguments, PLANGATE_<FIELD> and .env."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -82,8 +83,8 @@ class Settings(BaseSettings):
     @field_validator("base_url")
     @classmethod
     def _is_http(cls, url: str | None) -> str | None:
-        if url is not None and not url.lower().startswith(("http://", "https://")):
-            raise ValueError("must start with http:// or https://, as in http://localhost:8080/v1")
+        if url is not None and not re.match(r"(?i)https?://([^/]*@)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?([/?]|$)", url):
+            raise ValueError("must start with http:// or https:// and a host, as in http://localhost:8080/v1")
         return url and url.rstrip("/").removesuffix("/chat/completions")
 
     @field_validator("home")
