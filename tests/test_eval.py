@@ -260,3 +260,10 @@ def test_the_report_survives_a_refusal_by_langsmith(collector):
     assert "LangSmith did not take" in done.stderr
     assert "wrong-smith-key" not in done.stderr
     assert (missing.returncode, missing.stderr) == (2, "Error: nothing.yaml: No such file or directory\n")
+
+
+async def test_a_cached_share_that_the_endpoint_does_not_report_is_unknown():
+    with ScriptedServer(Reply("Yes.", usage={"prompt_tokens": 10, "completion_tokens": 1})) as server:
+        team = Team(orchestrator=Agent(name="lead"))
+        report = await evaluate(team, [Case(question="Well?")], server.settings(validation=False))
+    assert (report["usage"]["input_tokens"], report["cached_share"]) == (10, None)

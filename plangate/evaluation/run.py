@@ -55,7 +55,15 @@ async def evaluate(
     around: Around = lambda _, run: run(),
 ) -> dict[str, Any]:
     """The report, as plain data. An error that every case would meet, such as a wrong key, is raised."""
-    graph = build_graph(team, settings, around_model=[_drafted], around_tool=[_noted])
+    reports_cache = False
+
+    async def watched(call: ModelCall, proceed: Proceed) -> Any:
+        nonlocal reports_cache
+        reply = await proceed(call)
+        reports_cache |= "cache_read" in (reply.usage_metadata or {}).get("input_token_details", {})
+        return reply
+
+    graph = build_graph(team, settings, around_model=[_drafted, watched], around_tool=[_noted])
     _check_names(team, cases)
     slots, started = asyncio.Semaphore(concurrency), time.monotonic()
 
@@ -79,7 +87,7 @@ async def evaluate(
         "repairs": sum(each.repairs for each in results),
         "unplanned_handovers": sum(each.unplanned_handovers for each in results),
         "usage": usage,
-        "cached_share": usage["cached_tokens"] / usage["input_tokens"] if usage["input_tokens"] else None,
+        "cached_share": usage["cached_tokens"] / (usage["input_tokens"] or 1) if reports_cache else None,
         "seconds": time.monotonic() - started,
         "cases": [asdict(each) for each in results],
     }
