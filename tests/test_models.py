@@ -208,3 +208,15 @@ def test_no_key_reaches_a_checkpoint_the_record_an_error_or_a_trace(saver, where
     assert KEY not in "".join(traceback.format_exception(raised.value))
     assert KEY not in str(Run.open().to_dict())
     assert not [each for each in Path().rglob("*") if each.is_file() and KEY.encode() in each.read_bytes()]
+
+
+def test_a_server_that_cannot_stream_may_answer_with_one_json_body():
+    def whole(**message):
+        choice = {"message": {"role": "assistant", **message}, "finish_reason": "stop"}
+        return Fault(200, body={"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 1}})
+
+    calls = [{"id": key, "function": {"name": "lookup", "arguments": f'{{"key": "{key}"}}'}} for key in "ab"]
+    with running([whole(content=None, tool_calls=calls), whole(content="Done.")]) as run:
+        state = run.ask()
+    assert [each.text for each in state["messages"][2:]] == ["value of a", "value of b", "Done."]
+    assert state["usage"]["input_tokens"] == 14

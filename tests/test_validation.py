@@ -4,7 +4,7 @@ from langchain_core.messages import HumanMessage
 from pydantic import BaseModel
 from teams import BATCH, NEVER, THREAD, mark, plan, running, step, team, user
 
-from plangate import InputError, ValidationResult, tool
+from plangate import Agent, InputError, Team, ValidationResult, build_graph, tool
 from plangate.testing import Call, Fault, Reply, call, verdict
 
 WRONG = verdict(False, "It is 7.", "error")
@@ -210,11 +210,16 @@ def test_the_critic_sees_the_questions_picture():
     assert image in run.of("critic")[0].messages[-1]["content"]
 
 
-def test_a_critic_that_fails_without_a_word_is_named_by_its_error():
-    with running(
-        [], team(lead={"model": FakeListChatModel(responses=["Four."]), "tools": [], "delegates": []}), validation=True
-    ) as run:
-        assert "NotImplementedError" in run.ask()["validation"].feedback
+def test_the_critic_runs_on_the_model_of_the_settings():
+    members = team(lead={"model": "own"})
+    with running({"lead": ["Four."], "critic": [verdict()]}, members, validation=True, model="usual") as run:
+        run.ask()
+    assert [each.model for each in run.of("lead") + run.of("critic")] == ["own", "usual"]
+
+
+def test_with_no_model_set_the_critic_runs_on_the_agents_and_says_if_it_cannot_call_tools():
+    graph = build_graph(Team(orchestrator=Agent(name="lead", model=FakeListChatModel(responses=["Four."]))))
+    assert "bind_tools" in graph.invoke({"messages": [("user", "What is 2 + 2?")]})["validation"].feedback
 
 
 def test_a_request_of_blank_text_blocks_is_refused():

@@ -62,7 +62,7 @@ class Endpoint(BaseChatOpenAI):
             body = {"model": self.model_name, "input": texts, "encoding_format": "float"}
             async with asyncio.timeout(self.patience), self._post("embeddings", body, headers) as response:
                 rows = orjson.loads(await response.aread())["data"]
-            return [row["embedding"] for row in sorted(rows, key=lambda row: row["index"])]
+            return [row["embedding"] for row in sorted(rows, key=lambda row: row.get("index", 0))]
 
         return await self._translating(post())
 

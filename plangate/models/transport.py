@@ -37,7 +37,9 @@ async def chunks(response: httpx2.Response) -> AsyncGenerator[list[Any]]:
     rest = b""
     async with aclosing(response.aiter_bytes()) as arrivals:
         async for arrived in arrivals:
-            *lines, rest = (rest + arrived).split(b"\n")
+            if (rest := rest + arrived).lstrip().startswith(b"{"):  # a server that can't stream sends one JSON body
+                continue
+            *lines, rest = rest.split(b"\n")
             texts = [line[5:].strip() for line in lines if line.startswith(b"data:")]
             if found := [_parsed(text) for text in texts if text not in (b"", b"[DONE]")]:
                 yield found
@@ -46,6 +48,8 @@ async def chunks(response: httpx2.Response) -> AsyncGenerator[list[Any]]:
                     async with asyncio.timeout(LAST_BYTES):
                         await anext(arrivals)
                 return
+    if rest.lstrip().startswith(b"{"):
+        yield [_parsed(rest)]
 
 
 def _parsed(text: bytes) -> Any:

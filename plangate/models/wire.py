@@ -74,7 +74,7 @@ class Assembly:
         choice = chunk["choices"][0]
         if choice.get("finish_reason"):
             self.metadata["finish_reason"] = choice["finish_reason"]
-        delta = choice.get("delta") or {}
+        delta = choice.get("delta" if "delta" in choice else "message") or {}
         text = delta.get("content") or delta.get("refusal") or ""
         thought = delta.get("reasoning_content") or ""
         if not thought and (thought := delta.get("reasoning") or ""):

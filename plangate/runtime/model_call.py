@@ -127,7 +127,10 @@ async def _send(call: ModelCall) -> Any:
         if is_watched():
             return await endpoint.ainvoke(messages, config, **options)
         return await endpoint.reply(messages, **options)
-    model = call.model.bind_tools(call.tools) if call.tools else call.model
+    try:
+        model = call.model.bind_tools(call.tools) if call.tools else call.model
+    except NotImplementedError:
+        raise SetupError(f"The model of {call.agent!r} can't call tools: it must implement bind_tools.") from None
     headers = {"extra_headers": call.headers} if isinstance(getattr(model, "bound", model), BaseChatOpenAI) else {}
     try:
         return await model.ainvoke(messages, config, **headers)

@@ -70,7 +70,8 @@ async def approved(call: ToolCall, proceed: Proceed) -> Any:
     rejected = await scope.session.once((scope.top.id, "rejected"), lambda: _rejected_in_tree(scope))
     messages = scope.state["messages"][scope.state["turn"]["start"] :]
     own = [(each["name"], each["args"]) for each, result in exchanges(messages) if mark_of(result) == "declined"]
-    decision = {"type": "reject"} if this in rejected + own and not await _was_asked(scope) else _ask(call)
+    is_settled = this in rejected + own and not await _was_asked(scope)
+    decision: dict[str, Any] = {"type": "reject"} if is_settled else _ask(call)
     if decision["type"] == "reject":
         rejected.append(this)
         call.mark = "declined"

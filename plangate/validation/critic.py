@@ -99,7 +99,9 @@ async def _verdict(scope: Scope, case: HumanMessage, can_search: bool) -> Valida
     tools = {
         tool.name: tool for tool in scope.session.build.critic_tools if can_search or tool.name == "submit_verdict"
     }
-    schemas, model = [each.schema for each in tools.values()], scope.settings.critic_model or scope.model
+    # The default provider is never asked in place of a model that the user gave the agent.
+    usual = scope.settings.model if "model" in scope.settings.model_fields_set else scope.model
+    schemas, model = [each.schema for each in tools.values()], scope.settings.critic_model or usual
     messages, ids, reminded = list[BaseMessage]([case]), set[str](), False
     for _ in range(MAX_CALLS):
         reply = await call_model(scope, "critic", model, prompt("critic"), tuple(messages), schemas)
