@@ -211,7 +211,7 @@ def locked_snapshot(_):
 def skill(name=1, description=1):
     Path("skills/s").mkdir(parents=True)
     Path("skills/s/SKILL.md").write_text(f"---\nname: {'n' * name}\ndescription: {'d' * description}\n---\nText.")
-    return turn("Done.", lead={"skills": "skills"})
+    return turn("Done.", lead={"skills": ["skills"]})
 
 
 def silent_server(_):
@@ -223,8 +223,16 @@ def judged(critic):
     return turn({"lead": "A claim.", "critic": critic}, validation=True)
 
 
+def cited(files):
+    """The last file is invented."""
+    Path("docs").mkdir()
+    Path("docs/terms.md").write_text("Invoices are due.")
+    reply = "Due [terms.md]. " * (files - 1) + "Due [invented.md]."
+    return turn({"lead": reply, "critic": verdict()}, team={"knowledge": "docs"}, validation=True)
+
+
 def nest(depth):
-    return json.loads("[" * (depth - 1) + "1" + "]" * (depth - 1))
+    return json.loads("[" * depth + "]" * depth)
 
 
 PARTIAL, REFUSED, ERROR, TOLD = (
@@ -253,6 +261,7 @@ LIMITS = [
     Limit("Repeats of a round of calls, with the same results", 5, PARTIAL, "kept repeating", lambda n: turn(first(n + 1, fresh(1)))),
     Limit("Repairs of a reply", 3, "returned as unapproved", "approved=False", lambda n: judged(first(n, verdict(False, "No.", "error"), verdict()))),
     Limit("Calls of the critic for one verdict", 6, "returned as not validated", "gave no verdict", lambda n: judged(first(n - 1, call("x"), verdict()))),
+    Limit("Citations of a reply checked in code", 50, "the rest are left to the critic", "approved=True", cited),
     Limit("Rounds of children", 64, PARTIAL, "64 rounds", lambda n: turn({"lead": first(n, lambda i: planned(task=f"{i}.")), "a": "Done."})),
     Limit("Depth of children (`max_depth`)", 3, "no handover tool", "no tool 'call_sub_agent'", nested),
     Limit("Children at once (`max_fan_out`)", 8, "the rest queue", "queued", at_once, slow=True),
@@ -280,7 +289,7 @@ LIMITS = [
     Limit("Bytes of a text document in the knowledge", 20 * MB, "skipped, with a warning", "more than 20 MB", lambda n: len([*convert.sections(filled("a.txt", n))])),
     Limit("A PDF or Word document", "200 MB", "skipped, with a warning", "more than 200 MB", lambda _: convert.sections(filled("a.pdf", 200 * MB + 1))),
     Limit("Bytes of a workflow's JSON file", 5 * 2**20, REFUSED, "5 MiB", lambda n: workflow(talk(), files={VARIABLES: "{}".ljust(n)})),
-    Limit("Its levels of nesting", 40, REFUSED, "40 levels", lambda n: workflow(talk(), notes=nest(n))),
+    Limit("Levels of nesting inside its top object", 40, REFUSED, "40 levels", lambda n: workflow(talk(), notes=nest(n))),
     Limit("Steps in a workflow", 5000, REFUSED, "5000 steps", lambda n: workflow(*(talk(f"a{i}") for i in range(n))), slow=True),
     Limit("Variable groups", 200, REFUSED, "200 groups", lambda n: workflow(talk(), files={VARIABLES: {"groups": [{"name": f"g{i}"} for i in range(n)]}})),
     Limit("Characters of a step's id", 120, REFUSED, "120", lambda n: workflow(talk("a" * n))),
