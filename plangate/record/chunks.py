@@ -145,7 +145,10 @@ def _printed(value: Any) -> str:
 
 
 def _common_length(old: list[Any], new: Sequence[Any]) -> int:
-    # Within a turn the objects are the same, and comparing lists then touches none of them.
-    if old and new and old[0] is new[0] and old == new[: len(old)]:
-        return len(old)
-    return next(compress(count(), map(ne, map(vars, old), map(vars, new))), min(len(old), len(new)))
+    try:
+        # Within a turn the objects are the same, and comparing lists then touches none of them.
+        if old and new and old[0] is new[0] and old == new[: len(old)]:
+            return len(old)
+        return next(compress(count(), map(ne, map(vars, old), map(vars, new))), min(len(old), len(new)))
+    except Exception:  # an array in a tool's artifact can't say whether it equals another
+        return 0
