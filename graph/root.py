@@ -44,8 +44,7 @@ def new_build(
     knowledge: Any,
 ) -> Build:
     settings = settings or Settings()
-    database = settings.database_url and settings.database_url.get_secret_value()
-    recorder = recorder or open_recorder(settings.home, database or None)
+    recorder = recorder or open_recorder(settings.home, settings.postgres)
     critic_tools = built_in(search_knowledge), built_in(submit_verdict)
     models = Models(settings)
     models[settings.model]  # making a client reads files, which a server forbids while it runs a graph

@@ -9,7 +9,7 @@ from plangate.children.leftovers import close_last_turn
 from plangate.prompts import prompt
 from plangate.runtime.messages import is_request, notice
 from plangate.runtime.scope import Scope
-from plangate.runtime.state import FORMAT, NO_USAGE, State, Turn, Update
+from plangate.runtime.state import NO_USAGE, ORIGIN, State, Turn, Update
 
 
 async def next_item(scope: Scope, state: State) -> Update:
@@ -44,7 +44,7 @@ async def open_turn(scope: Scope, state: State) -> tuple[Update, int]:
             update["messages"].append(_with_page(messages[start], page))
             update["page"] = None
     if not state["origin"]:
-        update["origin"] = {"format": {"version": FORMAT}}
+        update["origin"] = ORIGIN
     turn: Turn = {"id": scope.id, "start": start, "item_start": len(messages), "started": time.time()}
     update["turn"] = turn | ({"specialist": True} if scope.depth else {})
     if scope.kind == "turn" or "turn" in state:

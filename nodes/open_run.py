@@ -7,12 +7,11 @@ from langgraph.types import Overwrite
 
 from plangate.runtime.locks import hold
 from plangate.runtime.scope import Scope, short_id
-from plangate.runtime.state import NO_USAGE, Update, check_whole
+from plangate.runtime.state import NO_USAGE, ORIGIN, Update, check_whole
 from plangate.spec.errors import InputError, StorageError
 from plangate.spec.plan import Plan, load_plan
 from plangate.spec.plan.text import VARIABLE
 from plangate.workflow.run import (
-    FORMAT,
     Course,
     RunState,
     digest,
@@ -45,9 +44,8 @@ async def open_run(plan: Plan, root: Scope, state: RunState) -> Update:
         id=id, values=values, folder=str(folder), started=started, next=first, jumps={}, replaced=[], archives=0
     )
     update = {"course": course, "run_folder": str(folder), "variables": values, "usage": NO_USAGE}
-    origin = {"format": {"version": FORMAT}}
-    await enter(plan, root, {"course": course, "variables": values, "steps": {}, "origin": origin}, resumed=False)
-    return update | {"origin": origin} | ({"steps": Overwrite({})} if state["steps"] else {})
+    await enter(plan, root, {"course": course, "variables": values, "steps": {}, "origin": ORIGIN}, resumed=False)
+    return update | {"origin": ORIGIN} | ({"steps": Overwrite({})} if state["steps"] else {})
 
 
 async def enter(plan: Plan, root: Scope, state: RunState, resumed: bool = True) -> None:

@@ -12,7 +12,7 @@ from plangate.children.recall import state_of, turn_messages
 from plangate.children.reports import report
 from plangate.prompts import prompt
 from plangate.runtime.calls import ToolCall
-from plangate.runtime.messages import transcript
+from plangate.runtime.messages import ROLES, transcript
 from plangate.runtime.pregel import namespace
 from plangate.runtime.scope import Scope
 from plangate.runtime.state import Child
@@ -155,5 +155,4 @@ async def get_sub_agent_conversation(
     return {"status": child["status"], "total_entries": len(parts), "showing": len(entries), "conversation": entries}
 
 
-ROLES = {"human": "user", "ai": "assistant", "tool": "tool_result"}
 WATCHING = {each.name: each for each in map(as_tool, (query_sub_agent, stop_sub_agent, get_sub_agent_conversation))}

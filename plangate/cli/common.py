@@ -58,10 +58,6 @@ def load_team(file: Path | None, docs: Path | None) -> "Team":
     return team
 
 
-def database_of(settings: "Settings") -> str | None:
-    return settings.database_url.get_secret_value() if settings.database_url else None
-
-
 def variables_of(pairs: list[str] | None) -> dict[str, str]:
     if wrong := [pair for pair in pairs or () if pair.find("=") < 1]:
         raise InputError(f"--var takes NAME=VALUE, not {wrong[0]!r}.")

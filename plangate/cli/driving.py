@@ -8,7 +8,6 @@ from typing import Any
 
 from plangate.cli import tickets
 from plangate.cli.asking import Answer, ask_person, can_ask, describe
-from plangate.cli.common import database_of
 from plangate.cli.output import EXIT, failure, note, say, say_json, usage_line, verdict_line
 from plangate.cli.progress import Progress
 from plangate.cli.stopping import farewell
@@ -66,7 +65,7 @@ def drive(
 
 @contextmanager
 def _checkpointer(settings: Settings) -> Iterator[Any]:
-    if not (url := database_of(settings)):
+    if not (url := settings.postgres):
         from langgraph.checkpoint.sqlite import SqliteSaver
 
         with tickets.database(settings.home) as connection:
@@ -119,12 +118,7 @@ def _advance(graph: Any, settings: Settings, ticket: Ticket, answers: dict[str, 
 
     state, ending, progress = graph.get_state(ticket.config), None, Progress()
     input: Any = None if _begun(state, ticket) else ticket.input
-    step = state.values.get("course", {}).get("next")
-    if input is None and step not in (None, "end", *graph.nodes) and not state.tasks:
-        raise InputError(
-            f"The run stopped at the step {step!r}, which the plan no longer has. Put it back, or use --from."
-        )
-    if input and "from_step" in input and step is None:
+    if input and "from_step" in input and "course" not in state.values:
         raise InputError("This run has not begun, so there is nothing to do again. Resume it without --from.")
     answers = {id: answers[id] for id in _waiting(state) if id in answers}
     while True:
@@ -149,7 +143,7 @@ def _result(state: Any, settings: Settings, ticket: Ticket) -> Result:
     id = values.get("course" if ticket.folder else "turn", {}).get("id")
     usage = values.get("usage") and values["usage"] | {"cached_share": None}
     with suppress(PlangateError):  # only the record knows an unreported share from none, and a failed step's calls
-        usage = Run.open(id or "", settings.home, database_of(settings)).usage
+        usage = Run.open(id or "", settings.home, settings.postgres).usage
     status = "waiting" if waiting else "completed"
     result = {"status": status, "run_id": id, "thread_id": ticket.thread, "usage": usage, "waiting": waiting}
     if ticket.folder:

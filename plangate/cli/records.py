@@ -4,7 +4,7 @@ from pathlib import Path
 from time import localtime, strftime
 
 from plangate import viewer
-from plangate.cli.common import database_of, load_settings
+from plangate.cli.common import load_settings
 from plangate.cli.output import line, note, say, say_json, usage_line, verdict_line
 from plangate.cli.progress import remark
 from plangate.viewer.run import Run
@@ -12,7 +12,7 @@ from plangate.viewer.run import Run
 
 def _place() -> tuple[Path, str | None]:
     settings = load_settings()
-    return settings.home, database_of(settings)
+    return settings.home, settings.postgres
 
 
 def runs(thread: str | None, limit: int, json: bool) -> None:

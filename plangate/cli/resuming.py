@@ -8,7 +8,7 @@ from pathlib import Path
 
 from plangate.cli import tickets
 from plangate.cli.asking import Answer
-from plangate.cli.common import database_of, load_settings, load_team
+from plangate.cli.common import load_settings, load_team
 from plangate.cli.driving import drive
 from plangate.cli.tickets import Ticket, new_id
 from plangate.spec.errors import InputError
@@ -69,8 +69,8 @@ def _find(settings: Settings, target: str | None) -> tuple[Path, Found]:
         return _in_folder(Path(target).resolve(), home)
     from plangate.viewer.run import Run
 
-    run = Run.open(target, home, database_of(settings)).root
-    if run.kind == "turn" and not Run.list(home, database_of(settings), thread=run.thread_id)[0]["id"] == run.id:
+    run = Run.open(target, home, settings.postgres).root
+    if run.kind == "turn" and not Run.list(home, settings.postgres, thread=run.thread_id)[0]["id"] == run.id:
         raise InputError(f"The thread {run.thread_id!r} has had a later turn, so this one can't go on.")
     if on_thread := [each for each in found if each[0].thread == run.thread_id]:
         return home, on_thread

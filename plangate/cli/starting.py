@@ -63,16 +63,16 @@ def run(folder: Path, variables: dict[str, str], group: str | None, model: str |
         known = did_you_mean(group, plan.groups) or f" The enabled groups are: {', '.join(plan.groups)}."
         raise InputError(f"No enabled group is called {group!r}.{known}")
     groups = [group] if group else list(plan.groups)
-    start = {"variables": variables, "iteration": _claim_iteration(plan.root / "runs") if groups[1:] else None}
+    iteration = _claim_iteration(plan.root / "runs", plan.last_iteration()) if groups[1:] else None
+    start = {"variables": variables, "iteration": iteration}
     shared = {"folder": folder.resolve(), "variables": variables, "batch": new_id()}
     batch = [ticket(settings, {"model": model}, None, start | {"group": each}, group=each, **shared) for each in groups]
     tickets.store(settings.home, batch)
     return drive(settings, plan, batch, json)
 
 
-def _claim_iteration(runs: Path) -> int:
-    taken = [int(name) for each in runs.glob("iteration-*") if (name := each.name[10:]).isdecimal()]
-    for number in count(max(taken, default=0) + 1):
+def _claim_iteration(runs: Path, after: int) -> int:
+    for number in count(after + 1):
         with suppress(FileExistsError):
             (runs / f"iteration-{number}").mkdir(parents=True)
             break

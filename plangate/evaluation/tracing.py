@@ -1,21 +1,20 @@
 """Logs each case to LangSmith, as a trace that is tagged `passed` or `failed`."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from dotenv import dotenv_values
 from langsmith import Client, trace, tracing_context
 
 from plangate.evaluation.cases import Case
 from plangate.evaluation.run import Around, Result
 from plangate.spec.errors import InputError
+from plangate.spec.settings import environment
 
 
 @contextmanager
 def logged(project: str, warn: Callable[[str], None]) -> Iterator[Around]:
-    known, errors = dotenv_values(".env", encoding="utf-8-sig") | os.environ, list[Exception]()
+    known, errors = environment(), list[Exception]()
     if not (key := known.get("LANGSMITH_API_KEY")):
         raise InputError("To log to LangSmith, set LANGSMITH_API_KEY.")
     client = Client(known.get("LANGSMITH_ENDPOINT"), api_key=key, tracing_error_callback=errors.append)

@@ -1,15 +1,13 @@
 """From a model's name to its endpoint and its key."""
 
-import os
 from urllib.parse import unquote, urlsplit
 
-from dotenv import dotenv_values
 from pydantic import SecretStr
 
 from plangate.models.endpoint import Endpoint
 from plangate.models.providers import PROVIDERS, Provider
 from plangate.spec.errors import InputError
-from plangate.spec.settings import DEFAULT_MODEL, Settings
+from plangate.spec.settings import DEFAULT_MODEL, Settings, environment
 
 
 class Models:
@@ -18,9 +16,9 @@ class Models:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._endpoints: dict[str, Endpoint] = {}
-        found = dotenv_values(".env", encoding="utf-8-sig") | {name: key for name, key in os.environ.items() if key}
+        found = environment()
         variables = [each.key_variable for each in PROVIDERS.values() if each.key_variable]
-        self._keys = {name: SecretStr(key.strip()) for name in variables if (key := found.get(name))}
+        self._keys = {name: SecretStr(key) for name in variables if (key := found.get(name))}
         self._password = SecretStr(unquote(urlsplit(settings.base_url or "").password or ""))
 
     def __getitem__(self, name: str) -> Endpoint:

@@ -14,6 +14,7 @@ Mark = Literal[
     "interim", "cut", "rejected", "unapproved", "partial",  # replies that are not an approved answer
     "write", "declined",  # results of a write that started, and of a call that a person rejected
 ]  # fmt: skip
+ROLES = {"human": "user", "ai": "assistant", "tool": "tool_result"}  # as the plan format names them
 
 
 def mark_of(message: BaseMessage) -> Mark | None:

@@ -13,6 +13,7 @@ from plangate.spec.errors import StorageError
 from plangate.spec.verdict import ValidationResult
 
 FORMAT = 1
+ORIGIN = {"format": {"version": FORMAT}}
 # A snapshot repeats the whole history, so they are as rare as LangGraph allows.
 SNAPSHOT_EVERY = 5000
 

@@ -1,16 +1,15 @@
 """MCP servers, in the `mcpServers` JSON that other clients read too."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from dotenv import dotenv_values
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, TypeAdapter, model_validator
 
 from plangate.spec.errors import InputError, did_you_mean
 from plangate.spec.files import errors_in, read_data
+from plangate.spec.settings import environment
 
 VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 SECRET_NAME = re.compile("key|token|secret|passw|auth", re.IGNORECASE)
@@ -50,11 +49,11 @@ class Server(BaseModel, coerce_numbers_to_str=True):
 
     def expanded(self, name: str) -> tuple["Server", dict[str, str]]:
         """With each ${VARIABLE} filled in, and its secrets, each with what to show in its place."""
-        known, secrets = dotenv_values(".env", encoding="utf-8-sig") | os.environ, {}
+        known, secrets = environment(), {}
 
         def fill(text: str, secret: bool = True) -> str:
             def value(match: re.Match[str]) -> str:
-                found = (known.get(match[1]) or "").strip()
+                found = known.get(match[1], "")
                 if not found and match[2] is None:
                     raise InputError(f"The MCP server {name!r} needs {match[1]}. Set it in the environment or .env.")
                 if secret or SECRET_NAME.search(match[1]):

@@ -1,9 +1,11 @@
 """Settings, from arguments, PLANGATE_<FIELD> and .env."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Self
 
+from dotenv import dotenv_values
 from pydantic import (
     BaseModel,
     Field,
@@ -19,6 +21,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "deepseek-flash"
 Tier = Annotated[int, Field(ge=1, le=3)]
+
+
+def environment() -> dict[str, str]:
+    """The variables that are set, here or else in .env. As with settings, an empty one counts as unset."""
+    sources = dotenv_values(".env", encoding="utf-8-sig"), os.environ
+    return {name: value.strip() for source in sources for name, value in source.items() if value}
 
 
 class Price(BaseModel, extra="forbid"):
@@ -74,6 +82,10 @@ class Settings(BaseSettings):
     max_run_tokens: PositiveInt | None = None
     max_run_cost: PositiveFloat | None = None
     prices: dict[str, Price] = {}
+
+    @property
+    def postgres(self) -> str | None:
+        return self.database_url.get_secret_value() if self.database_url else None
 
     @property
     def private_paths(self) -> tuple[Path, ...]:

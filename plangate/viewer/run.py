@@ -27,7 +27,7 @@ def place_of(home: str | Path | None, database_url: str | None) -> Place:
     if database_url or home is not None:
         return database_url or Path(home or ".").expanduser().absolute()
     settings = Settings()
-    return settings.database_url.get_secret_value() if settings.database_url else settings.home
+    return settings.postgres or settings.home
 
 
 def listed(reader: Reader, ids: list[str]) -> Rows:

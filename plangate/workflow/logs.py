@@ -9,13 +9,11 @@ from typing import Any
 import orjson
 
 from plangate.runtime.calls import ModelCall, Proceed, ToolCall
-from plangate.runtime.messages import exchanges, is_reply, is_request, mark_of
+from plangate.runtime.messages import ROLES, exchanges, is_reply, is_request, mark_of
 from plangate.runtime.state import State
 from plangate.spec.errors import StorageError
 from plangate.workflow.site import SESSION, Site
 from plangate.workspace.disk import replace_file, replace_in
-
-ROLES = {"human": "user", "ai": "assistant", "tool": "tool_result"}
 
 
 def save(path: Path, value: Any, folder: int | None = None) -> None:

@@ -17,7 +17,7 @@ from plangate.spec.plan import END, HumanInput, Plan, Routing, Step
 from plangate.spec.plan.workspace import CONFIG
 from plangate.workflow.logs import save
 
-FORMAT = 1
+FORMAT = 1  # of run.json
 MAX_JUMPS, MAX_HUMAN_JUMPS, MAX_PICKS = 5, 25, 2
 AGAIN = "To go on, run again from a step (--from STEP, or the input from_step)."
 
@@ -88,9 +88,7 @@ def own_config(folder: Path) -> Path | None:
 def new_folder(plan: Plan, id: str, group: str, iteration: int | None, about: dict[str, Any]) -> tuple[Path, int]:
     """Claim a folder that no run has had, or find the one that this run claimed before a crash."""
     runs = plan.root / "runs"
-    taken = [int(name) for each in runs.glob("iteration-*") if (name := each.name[10:]).isdecimal()]
-    latest = max(taken, default=0)
-    for number in count(iteration or max(latest, 1)):
+    for number in count(iteration or plan.last_iteration() or 1):
         folder = runs / f"iteration-{number}" / group
         note = folder / "run.json"
         if note.is_file() and id in note.read_text("utf-8", "replace"):

@@ -283,6 +283,11 @@ class Plan(Frozen):
     groups: dict[str, dict[str, str]] = {"default": {}}
     mcp_servers: Annotated[dict[str, dict[str, Any]], Field(repr=False)] = {}
 
+    def last_iteration(self) -> int:
+        """The highest number among its runs' folders, or 0. Blocks."""
+        numbers = (each.name.removeprefix("iteration-") for each in self.root.glob("runs/iteration-*"))
+        return max(map(int, filter(str.isdecimal, numbers)), default=0)
+
     def overrides(self, given: Mapping[str, Any]) -> dict[str, str]:
         """The variables that a run is given, as text. A slip in a name would leave the default in force."""
         known = {*self.variables, *(name for values in self.groups.values() for name in values)}
