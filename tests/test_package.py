@@ -55,7 +55,7 @@ def test_it_works_installed_outside_the_checkout(kind, tmp_path):
     with ScriptedServer({"critic": [verdict()], "*": ["It is green [sky.md]."]}) as server:
         env = os.environ | {"PLANGATE_BASE_URL": server.url, "PYTHONPATH": "."}
         assert "It is green" in run("env/bin/plangate", "ask", "What colour is the sky?", "--docs", "docs", env=env)
-    assert "scripted" in run("env/bin/plangate", "demo")
+    assert "too late for a refund" in run("env/bin/plangate", "demo")
     run("env/bin/plangate", "view", "--export", "run.html")
     run("env/bin/plangate", "init", "project")
     assert Path("run.html").stat().st_size
