@@ -4,7 +4,6 @@ python benchmarks/peers/compare.py [--seeds 101 102 103] [--only cpu] [--chart d
 """
 
 import argparse
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
@@ -48,10 +47,8 @@ def compare(job: dict, seeds: list[int]) -> dict[str, list[dict]]:
     entries["validated"] = {"contender": "plangate", "validation": True}
     if job.get("workers"):
         entries["pinned"] = {"contender": "create_agent", "pinned": True}
-    work = [(name, job | entry | {"seed": seed}) for seed in seeds for name, entry in entries.items()]
-    with ThreadPoolExecutor(3 if job.get("slow") else 1) as pool:  # a slow job is nearly all waiting
-        results = list(pool.map(lambda each: measure(**each[1]), work))
-    return {name: [result for (own, _), result in zip(work, results, strict=True) if own == name] for name in entries}
+    rounds = [{name: measure(**job, **entry, seed=seed) for name, entry in entries.items()} for seed in seeds]
+    return {name: [each[name] for each in rounds] for name in entries}
 
 
 def long_thread(seed: int) -> None:
