@@ -28,7 +28,7 @@ def measure(contender, kind, seed, conversations=1, turns=1, workers=1, slow=Fal
     sent, first_calls = [], []
 
     def respond(request):
-        if request.messages[-1]["role"] == "user" and re.match(r"\[[\w-]+\]", request.last):
+        if request.messages[-1]["role"] == "user" and re.match(rf"\[{kind}-[\d-]+\]", request.last):
             first_calls.append(len(sent))
         sent.append(len(request.raw))
         return endpoint.respond(request)
@@ -48,6 +48,7 @@ def measure(contender, kind, seed, conversations=1, turns=1, workers=1, slow=Fal
         done = subprocess.run(argv, env=env | {"PYTHONDONTWRITEBYTECODE": "1"}, stdout=subprocess.PIPE, check=True)
     found, requests = json.loads(done.stdout.splitlines()[-1]), server.requests
     found |= {"calls": len(requests), "sent": sent, "cpu_per_call": 1000 * found["cpu"] / len(requests)}
+    assert len(first_calls) == conversations * turns
     found["first_call_of_turn"] = first_calls
     found["uncached"] = sum(each.prompt_tokens - each.cached_tokens for each in requests)
     if slow and contender == "plangate" and not options:
