@@ -1,8 +1,6 @@
-"""Times each feature at a usual size and at ten times that, and prints a table. The model is scripted, with no latency.
+"""Times each feature at a usual size and at ten times that. The model is scripted, with no latency."""
 
-python benchmarks/features.py [NAME ...]
-"""
-
+import argparse
 import asyncio
 import json
 import os
@@ -40,7 +38,7 @@ def respond(request):
 
 
 def settings():
-    return Settings(base_url=os.environ["ENDPOINT"], validation=False, context_tokens=10**7, _env_file=None)
+    return Settings(base_url=options.endpoint, validation=False, context_tokens=10**7, _env_file=None)
 
 
 def team(size=1):
@@ -226,17 +224,20 @@ def main(names):
     for feature, usual in FEATURES.items():
         if feature.__name__ in names or not names:
             cells = []
-            for size in usual, 10 * usual:
+            for size in usual, usual, 10 * usual:  # the first pays for lazy imports
                 with tempfile.TemporaryDirectory() as folder:
                     os.chdir(folder)
                     cells += [f"{size:,}", feature(size)]
                     os.chdir("/")
-            print(f"| {feature.__doc__} | {' | '.join(cells)} |", flush=True)
+            print(f"| {feature.__doc__} | {' | '.join(cells[2:])} |", flush=True)
 
 
 if __name__ == "__main__":
-    if "ENDPOINT" in os.environ:
-        main(sys.argv[1:])
+    known, parser = [each.__name__ for each in FEATURES], argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=known, nargs="+", default=[])
+    parser.add_argument("--endpoint", help=argparse.SUPPRESS)
+    if (options := parser.parse_args()).endpoint:
+        main(options.only)
     else:  # the endpoint stays in this process, so that its work is not measured
         with ScriptedServer(respond, keep_bodies=False, check_history=False) as server:
-            subprocess.run([sys.executable, *sys.argv], env=os.environ | {"ENDPOINT": server.url}, check=True)
+            subprocess.run([sys.executable, *sys.argv, "--endpoint", server.url], check=True)

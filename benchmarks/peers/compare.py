@@ -44,9 +44,11 @@ JOBS = {
 def compare(job: dict, seeds: list[int]) -> dict[str, list[dict]]:
     """Each contender's runs. They take turns, seed by seed, so that a slow minute is shared among them."""
     entries = {name: {"contender": name} for name in NAMES}
-    entries["validated"] = {"contender": "plangate", "validation": True}
+    entries["with validation"] = {"contender": "plangate", "validation": True}
     if job.get("workers"):
-        entries["pinned"] = {"contender": "create_agent", "pinned": True}
+        entries["create_agent with the header set"] = {"contender": "create_agent", "pinned": True}
+    if job["kind"] == "thread":
+        entries["OpenAI Agents SDK with a session"] = {"contender": "openai_agents", "session": True}
     rounds = [{name: measure(**job, **entry, seed=seed) for name, entry in entries.items()} for seed in seeds]
     return {name: [each[name] for each in rounds] for name in entries}
 
@@ -78,12 +80,10 @@ def main() -> None:
             cells = " | ".join(f"{value[name]:.1f}" if value[name] else "none" for name in NAMES)
             print(f"| {title} | {unit} | {cells} | {ours / best:.2f} |", flush=True)
             panels.append((f"{title} ({unit})", {NAMES[name]: value[name] for name in NAMES if value[name]}))
-            note = f"{title}: {value['validated']:.1f} {unit} with validation"
+            note = f"{title} ({unit}): " + "; ".join(f"{name} {value[name]:.1f}" for name in value if name not in NAMES)
             if job.get("slow"):
                 note += f"; {ours / mean(run['critical'] for run in runs['plangate']) - 1:.1%} over the critical path"
-            notes.append(
-                note + (f"; create_agent with the header set {value['pinned']:.1f}" if "pinned" in value else "")
-            )
+            notes.append(note)
     print("", *notes, sep="\n")
     if options.chart:
         options.chart.write_text(draw(panels), "utf-8")

@@ -22,11 +22,29 @@ def text(message: dict) -> str:
 def specialist(request: Request):
     brief = next(text(each) for each in request.messages if each["role"] == "user")
     key, id = re.search(r"\[([\w-]+) (\w+)\]", brief).groups()
-    task = jobs.tasks(key)[id]
+    task, by_file = jobs.tasks(key)[id], passes_files(request, key)
+    reads = bool(by_file and task.after)
+    if reads and not request.turn:
+        return call("read_file", file_path=path(key, task.after))
     if task.after and not key.startswith("ordered"):
-        assert jobs.report(key, task.after) in brief, "the step was not given the report before it"
+        assert jobs.report(key, task.after) in " ".join(map(text, request.messages)), "a report did not reach its step"
     # Each lookup follows from the one before, so they can't be made at once.
-    return call("lookup", key=f"{key}/{id}/{request.turn}") if request.turn < task.calls else jobs.report(key, id)
+    if (done := request.turn - reads) < task.calls:
+        return call("lookup", key=f"{key}/{id}/{done}")
+    if by_file and task.wave < jobs.LAST_WAVE:
+        return (
+            call("write_file", file_path=path(key, id), content=jobs.report(key, id)) if done == task.calls else "Done."
+        )
+    return jobs.report(key, id)
+
+
+def passes_files(request: Request, key: str) -> bool:
+    """Agents that share files, as deepagents' do, need no lead to write each report out again."""
+    return "write_file" in request.tools and key.startswith(("pipeline", "unlike"))
+
+
+def path(key: str, id: str) -> str:
+    return f"/{key.rpartition('-')[2]}-{id}"
 
 
 def lead(request: Request):
@@ -44,7 +62,11 @@ def lead(request: Request):
         if not moves:
             return call("write_plan", steps=plan(key), start=True)
     elif wave := [task for task in tasks.values() if task.wave == moves]:
-        return [hand_over(request, key, task) for task in wave]
+        filed = passes_files(request, key) and moves == jobs.LAST_WAVE
+        reads = [
+            call("read_file", file_path=path(key, id)) for id, task in tasks.items() if filed and task.wave < moves
+        ]
+        return [hand_over(request, key, task) for task in wave] + reads
     heard = " ".join(map(text, since))
     assert all(jobs.report(key, id) in heard for id in tasks), "a report did not reach the lead"
     return jobs.answer(key)
@@ -65,9 +87,13 @@ def plan(key: str) -> list[dict]:
 
 
 def hand_over(request: Request, key: str, task: jobs.Task):
-    """All that are ready go in one message. A report gets to the next step only if the lead writes it out."""
-    passed = task.after and not key.startswith("ordered")
-    brief = f"{task.text} {jobs.report(key, task.after)}" if passed else task.text
+    """All that are ready go in one message. Without files, a report gets on only if the lead writes it out."""
+    brief = task.text
+    if passes_files(request, key):
+        brief += f" Read {path(key, task.after)}." if task.after else ""
+        brief += f" Report to {path(key, task.id)}." if task.wave < jobs.LAST_WAVE else ""
+    elif task.after and not key.startswith("ordered"):
+        brief += f" {jobs.report(key, task.after)}"
     if "task" in request.tools:
         return call("task", description=brief, subagent_type=task.specialist)
     return call(task.specialist, input=brief)

@@ -10,6 +10,7 @@ quarter region renewal revenue shipment supplier total usage volume the of and i
 WORDS = VOCABULARY.split()
 # In tokens of four bytes.
 INSTRUCTIONS, QUESTION, TASK, RECORD, REPORT, ANSWER = 400, 30, 25, 100, 400, 100
+LAST_WAVE = 2
 
 
 def prose(seed: str, tokens: int) -> str:
@@ -58,6 +59,7 @@ def tasks(key: str) -> dict[str, Task]:
     kind, turn, dice = key.partition("-")[0], int(key.rpartition("-")[2]), random.Random(key)
     found = []
     if kind in ("pipeline", "unlike", "ordered"):
+        dice.seed(key.replace(kind, "pipeline"))  # the three differ only in what is said
         for wave, name in enumerate(specialists(kind)):
             for item in "abcd":
                 words = prose(f"{key}{wave}" + ("" if kind == "pipeline" else item), TASK)

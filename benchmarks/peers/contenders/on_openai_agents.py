@@ -1,14 +1,14 @@
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import jobs
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from agents import Agent, OpenAIChatCompletionsModel, Runner, SQLiteSession, function_tool, set_tracing_disabled
 from openai import AsyncOpenAI
 
 set_tracing_disabled(True)  # by default it sends traces to OpenAI
 
 
 @asynccontextmanager
-async def team(url, names, folder):
+async def team(url, names, folder, session=False):
     model, lookup = (
         OpenAIChatCompletionsModel("scripted", AsyncOpenAI(base_url=url, api_key="none")),
         function_tool(jobs.lookup),
@@ -21,6 +21,9 @@ async def team(url, names, folder):
     histories = {}
 
     async def ask(thread, question):
+        if session:
+            with closing(SQLiteSession(thread, folder / "sessions.sqlite")) as stored:
+                return (await Runner.run(lead, question, session=stored)).final_output
         result = await Runner.run(lead, [*histories.get(thread, ()), {"role": "user", "content": question}])
         histories[thread] = result.to_input_list()
         return result.final_output
